@@ -1,0 +1,30 @@
+"""The terminal. Results go to `out`, everything else to `err`, and users' text is never markup."""
+
+import json
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "", style: str = "", *, to: Console = out) -> None:
+    """Prints without adding line breaks, so that commands can be copied and logs searched."""
+    to.print(Text(printable(text), style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}", "yellow", to=err)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))

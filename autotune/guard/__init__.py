@@ -1,0 +1,1 @@
+"""Keeps the host alive: the memory budget, the probes and the watchdog."""
