@@ -1,0 +1,136 @@
+"""Turns the tokens of one sequence into a response in OpenAI's format, faults included."""
+
+import json
+import os
+import time
+
+from fake_vllm.connection import Connection
+from fake_vllm.scheduler import Sequence
+
+WORDS = (" the", " river", " runs", " past", " an", " old", " mill", " and")
+ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def error_body(status: int, message: str) -> dict:
+    kind = ERROR_TYPES.get(status, "InternalServerError")
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
+def fault_point(fault: dict, length: int) -> int:
+    """The token at which a fault strikes an answer of this length."""
+    return min(length, max(1, fault.get("tokens", length // 2)))
+
+
+class Reply:
+    def __init__(
+        self, connection: Connection, sequence: Sequence, body: dict, faults: dict, flags: dict, *, chat: bool
+    ) -> None:
+        self.sequence = sequence
+        self.done = False
+        self._connection = connection
+        self._faults = faults
+        self._chat = chat
+        self._streamed = bool(body.get("stream"))
+        options = body.get("stream_options") or {}
+        self._with_usage = (options.get("include_usage") or not self._streamed) and "no_usage" not in faults
+        self._running_usage = self._with_usage and options.get("continuous_usage_stats")
+        self._with_details = flags["enable-prompt-tokens-details"]
+        self._interval = faults["merge"].get("tokens", 4) if "merge" in faults else flags["stream-interval"]
+        self._sent = 0
+        self._role_due = chat and self._streamed
+        chat_object = "chat.completion.chunk" if self._streamed else "chat.completion"
+        self._envelope = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{os.urandom(8).hex()}",
+            "object": chat_object if chat else "text_completion",
+            "created": int(time.time()),
+            "model": flags["served-model-name"][0],
+        }
+        if self._streamed:
+            connection.start_stream()
+        if "early_role" in faults:
+            self._send_role()
+
+    def on_token(self) -> None:
+        generated = self.sequence.generated
+        broken, dropped = self._strikes("stream_error"), self._strikes("drop")
+        last = generated == self.sequence.length and not (broken or dropped)
+        if self._streamed and (last or generated - self._sent >= self._interval):
+            self._send_role()
+            self._send(self._choice(last))
+            self._sent = generated
+        if broken:
+            self.fail("The stream broke.")
+        elif dropped:
+            self.done = True
+            self._connection.close()
+        elif last:
+            self._finish()
+
+    def fail(self, message: str) -> None:
+        self.done = True
+        if self._streamed:
+            self._connection.send_event(_dumps(error_body(500, message)))
+            self._connection.end_stream()
+        else:
+            self._connection.respond(500, error_body(500, message))
+
+    def _finish(self) -> None:
+        self.done = True
+        usage = {"usage": self._usage()} if self._with_usage else {}
+        if not self._streamed:
+            self._connection.respond(200, self._envelope | {"choices": [self._choice(last=True)]} | usage)
+            return
+        if usage:
+            self._connection.send_event(_dumps(self._envelope | {"choices": []} | usage))
+        self._connection.end_stream()
+
+    def _strikes(self, kind: str) -> bool:
+        fault = self._faults.get(kind)
+        return fault is not None and self.sequence.generated == fault_point(fault, self.sequence.length)
+
+    def _send_role(self) -> None:
+        if self._role_due:
+            self._role_due = False
+            delta = {"role": "assistant", "content": ""}
+            self._send({"index": 0, "delta": delta, "logprobs": None, "finish_reason": None})
+
+    def _send(self, choice: dict) -> None:
+        chunk = self._envelope | {"choices": [choice]}
+        if self._running_usage:
+            chunk["usage"] = self._usage()
+        self._connection.send_event(_dumps(chunk))
+
+    def _choice(self, last: bool) -> dict:
+        """The tokens not yet sent. The end-of-sequence token counts in the usage but has no text."""
+        reason = self.sequence.finish_reason if last else None
+        visible = self.sequence.generated - (reason == "stop")
+        text = "".join([WORDS[position % len(WORDS)] for position in range(self._sent, visible)])
+        if not self._chat:
+            content = {"text": text}
+        elif self._streamed:
+            content = {"delta": self._message(text)}
+        else:
+            content = {"message": {"role": "assistant", "content": None} | self._message(text)}
+        if reason == "stop" and self._chat and "tool_calls" in self._faults:
+            reason = "tool_calls"
+        return {"index": 0, **content, "logprobs": None, "finish_reason": reason}
+
+    def _message(self, text: str) -> dict:
+        reasoning = self._faults.get("reasoning")
+        if reasoning and self._sent < reasoning.get("tokens", self.sequence.length):
+            return {"reasoning": text}
+        if "tool_calls" not in self._faults:
+            return {"content": text}
+        call = {"index": 0, "function": {"arguments": text}}
+        if not self._sent:
+            call |= {"id": "call-0", "type": "function", "function": {"name": "look_up", "arguments": text}}
+        return {"tool_calls": [call]}
+
+    def _usage(self) -> dict:
+        prompt, output = len(self.sequence.prompt), self.sequence.generated
+        usage = {"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output}
+        if self._with_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.sequence.cached}
+        return usage
