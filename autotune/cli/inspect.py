@@ -1,0 +1,125 @@
+"""`autotune inspect`: what autotune reads in a workload."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from autotune.cli.console import out, print_json, say
+from autotune.cli.options import Encoding, Format, Json, Template, TimeUnit
+from autotune.units import count, format_duration
+
+if TYPE_CHECKING:
+    from autotune.workload import Workload
+    from autotune.workload.summary import Arrivals, Lengths
+
+_BAR = 40
+_REASONS = 10
+_LINES = 8
+_SPARSE_RATE = 1 / 600
+"""Below this, times are more likely the dates of documents than arrivals at a server."""
+
+
+def inspect(
+    file: Annotated[Path, Argument(help="The workload.", metavar="FILE", show_default=False)],
+    template: Template = None,
+    encoding: Encoding = None,
+    time_unit: TimeUnit = None,
+    format: Format = None,
+    json: Json = False,
+) -> None:
+    """Show what autotune reads in a workload file. Needs no engine."""
+    from autotune.workload import ReadOptions, read_workload
+    from autotune.workload.summary import as_json
+
+    options = ReadOptions(template=template, encoding=encoding, time_unit=time_unit, format=format)
+    workload = read_workload(file, options, strict=False)
+    if json:
+        print_json(as_json(workload))
+    else:
+        _show(workload)
+
+
+def _show(workload: "Workload") -> None:
+    from autotune.workload.summary import summarise
+
+    summary = summarise(workload)
+    say(str(workload.path), "bold")
+    _fact("Format", f"{summary.format} ({summary.container})")
+    _fact("Requests", f"{summary.requests:,}, with {count(len(workload.skipped), 'row')} skipped")
+    if summary.model:
+        _fact("Model", " ".join(summary.model.split())[:200])
+    _fact("Timing", f"timed, over {format_duration(summary.span_s)}" if summary.span_s else "untimed")
+    _fact(
+        "Prefix sharing", f"at least {summary.prefix_sharing:.0%} of prompt tokens repeat an earlier prompt"
+    )
+    if summary.synthetic:
+        _fact("Text", "lengths only; a replay makes up the text, which cannot judge speculative decoding")
+    _lengths("Input tokens", summary.input_tokens, summary.requests)
+    if summary.output_tokens:
+        _lengths("Output tokens", summary.output_tokens, summary.requests)
+    else:
+        _heading("Output tokens")
+        say("  Not in the file. A study measures them in a pilot run, unless you pass --output-tokens.")
+    if summary.arrivals:
+        _arrivals(summary.arrivals)
+    if workload.skipped:
+        _skipped(workload)
+
+
+def _fact(name: str, value: str) -> None:
+    say(f"  {name:<16}{value}")
+
+
+def _heading(title: str) -> None:
+    say()
+    say(title, "bold")
+
+
+def _lengths(title: str, lengths: "Lengths", requests: int) -> None:
+    notes = ["estimated without a tokenizer"] if lengths.estimated else []
+    if lengths.count < requests:
+        notes.append(f"known for {count(lengths.count, 'request')}")
+    _heading(f"{title} ({'; '.join(notes)})" if notes else title)
+    say(
+        f"  min {lengths.min:,}   median {lengths.p50:,}   mean {lengths.mean:,.0f}   "
+        f"p95 {lengths.p95:,}   p99 {lengths.p99:,}   max {lengths.max:,}"
+    )
+    _histogram(
+        [(f"{b.low:,}" + (f" - {b.high:,}" if b.high > b.low else ""), b.count) for b in lengths.histogram]
+    )
+
+
+def _arrivals(arrivals: "Arrivals") -> None:
+    _heading("Arrivals")
+    rate = f"{arrivals.rate_per_s:.3g}" if arrivals.rate_per_s < 100 else f"{arrivals.rate_per_s:,.0f}"
+    say(
+        f"  {rate} requests/s   {arrivals.busiest_second:,} in the busiest second   "
+        f"burstiness {arrivals.burstiness:.2f} (Poisson is 1)"
+    )
+    _histogram([(f"from {format_duration(b.low) if b.low else 0}", b.count) for b in arrivals.histogram])
+    if arrivals.rate_per_s < _SPARSE_RATE:
+        say("  If these times are not arrivals at a server, pass --time-unit none.", "yellow")
+
+
+def _histogram(bins: list[tuple[str, int]]) -> None:
+    most = max(number for _, number in bins)
+    label_width, number_width = max(len(label) for label, _ in bins), len(f"{most:,}")
+    room = max(10, min(_BAR, out.width - label_width - number_width - 7))
+    block = "█" if out.encoding.startswith("utf") else "#"
+    for label, number in bins:
+        bar = block * -(-number * room // most)
+        say(f"  {label:>{label_width}}  {number:>{number_width},}  {bar}".rstrip())
+
+
+def _skipped(workload: "Workload") -> None:
+    lines: dict[str, list[int]] = {}
+    for row in workload.skipped:
+        lines.setdefault(row.reason, []).append(row.line)
+    _heading("Skipped rows")
+    for reason, numbers in list(lines.items())[:_REASONS]:
+        more = f" and {len(numbers) - _LINES:,} more" if len(numbers) > _LINES else ""
+        shown = ", ".join(map(str, numbers[:_LINES]))
+        say(f"  {workload.unit}{'s' * (len(numbers) > 1)} {shown}{more}: {reason}")
+    if len(lines) > _REASONS:
+        say(f"  and {count(len(lines) - _REASONS, 'other reason')}; --json lists every row")

@@ -1,0 +1,84 @@
+"""A file's bytes as lines of text."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from typing import IO
+
+from autotune.errors import InputError
+from autotune.workload.containers.records import MAX_ROW, Damaged, Record, too_long
+from autotune.workload.row import quote
+
+UNDECODABLE = "\udfff"
+"""Stands for bytes that do not decode, so that the error can name their line. No valid text has it."""
+codecs.register_error("autotune.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
+    """The text, with every style of line end read as a newline. A byte order mark outranks `encoding`."""
+    head = stream.read(4096)
+    stream.seek(0)
+    found = next((name for mark, name in _MARKS if head.startswith(mark)), None)
+    try:
+        if encoding and "".encode(encoding) and not found:
+            # This codec expects a mark, and the file has none.
+            encoding = None
+        return io.TextIOWrapper(stream, found or encoding or _unmarked(head), errors="autotune.mark")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding is {quote(encoding)}, which is not a text encoding.",
+            "Use a name such as utf-8, cp932 (Shift-JIS), gb18030 or cp1252.",
+        ) from None
+
+
+def _unmarked(head: bytes) -> str:
+    """UTF-16 without a mark shows in the zero bytes on one side of its ASCII characters."""
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(3 * min(even, odd), len(head) // 100):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def check(text: str, line: int, unit: str = "line") -> None:
+    if not text.isascii() and UNDECODABLE in text:
+        raise Damaged(
+            line,
+            "it has bytes that are not valid UTF-8, or not valid in the encoding given",
+            "Name the file's encoding, such as --encoding cp932 for Shift-JIS or --encoding cp1252 for "
+            "Western Windows, or save it as UTF-8.",
+            unit,
+        )
+
+
+def lines(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """Numbered lines with their ends. Only a newline ends one: U+2028 and its like are content."""
+    number = 0
+    while line := text.readline(MAX_ROW + 1):
+        number += 1
+        if len(line) > MAX_ROW and not line.endswith("\n"):
+            raise too_long(number)
+        check(line, number)
+        # Files joined with `cat` keep their marks.
+        yield number, line.removeprefix("\ufeff")
+
+
+def prompts(text: IO[str]) -> Iterator[Record]:
+    """One prompt a line."""
+    return ((number, {"text": line.strip()}) for number, line in lines(text) if not _is_void(line))
+
+
+def json_lines(text: IO[str]) -> Iterator[Record]:
+    return ((number, line.rstrip()) for number, line in lines(text) if not _is_void(line))
+
+
+def _is_void(line: str) -> bool:
+    """Blank, or the end-of-file character that DOS tools append."""
+    return line.isspace() or line in ("", "\x1a")

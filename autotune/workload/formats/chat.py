@@ -1,0 +1,17 @@
+"""`messages`, as OpenAI's chat API and its fine-tuning files have them."""
+
+from autotune.workload import messages
+from autotune.workload.formats.common import complete
+from autotune.workload.jsontext import structure
+from autotune.workload.row import Draft, Format, Row
+
+
+def read(row: Row) -> Draft:
+    turns = messages.clean(structure(row, "messages" if row.has("messages") else "conversation", list))
+    if turns and turns[0]["role"] != "system":
+        turns = messages.system_prompt(row) + turns
+    awaits_answer = turns and (turns[-1]["role"] == "tool" or row.get("continue_final_message") is True)
+    return complete(Draft(messages=turns) if awaits_answer else messages.cut_conversation(turns), row)
+
+
+FORMAT = Format("chat", (("messages", "conversation"),), read)

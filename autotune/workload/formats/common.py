@@ -1,0 +1,43 @@
+"""The optional fields that any row of a data set may have."""
+
+from autotune.workload.params import BOUNDS, read_params
+from autotune.workload.row import Broken, Draft, NoRequest, Row, fold
+
+OUTPUT_NAMES = ("output_tokens", "output_length", "output_len", "completion_tokens")
+_TIME_UNITS = {
+    fold(name + suffix): unit or default
+    for name, default in (("arrival", "s"), ("arrival_time", None), ("timestamp", None))
+    for suffix, unit in (("", None), ("_s", "s"), ("_ms", "ms"), ("_us", "us"), ("_ns", "ns"))
+}
+
+
+def complete(draft: Draft, row: Row) -> Draft:
+    """Adds the row's output length, bound, parameters, model and time."""
+    draft.output_tokens = row.tokens(*OUTPUT_NAMES)
+    draft.max_tokens = row.tokens(*BOUNDS) or None
+    draft.params = read_params(row)
+    draft.model = model_of(row)
+    return with_time(draft, row)
+
+
+def with_time(draft: Draft, row: Row) -> Draft:
+    for name, value in row.folded.items():
+        if name in _TIME_UNITS:
+            draft.time, draft.time_unit = value, _TIME_UNITS[name]
+            break
+    return draft
+
+
+def model_of(row: Row) -> str | None:
+    model = row.get("model")
+    return model if isinstance(model, str) else None
+
+
+def trace_row(row: Row, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Draft:
+    """A row of a trace that has lengths in place of text."""
+    input_tokens, output_tokens = row.tokens(*inputs), row.tokens(*outputs)
+    if input_tokens is None:
+        raise Broken(f"`{inputs[0]}` is empty")
+    if output_tokens == 0:
+        raise NoRequest("the request failed: it has no output tokens")
+    return with_time(Draft(input_tokens=input_tokens, output_tokens=output_tokens), row)

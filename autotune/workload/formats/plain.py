@@ -1,0 +1,18 @@
+"""`text` or `prompt`: one user message."""
+
+from autotune.workload import messages
+from autotune.workload.formats.common import complete
+from autotune.workload.row import Draft, Format, Row
+
+
+def read(row: Row) -> Draft:
+    prompt = row.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        return complete(messages.cut_conversation(messages.clean(prompt)), row)
+    draft = complete(Draft(messages=messages.single_turn(row, row.text("prompt", "text"))), row)
+    # Beside bare text, a column called `n` numbers the rows; it does not ask for that many answers.
+    draft.params.pop("n", None)
+    return draft
+
+
+FORMAT = Format("plain", (("text", "prompt"),), read)

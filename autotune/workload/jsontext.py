@@ -1,0 +1,57 @@
+"""JSON as workloads may hold it: of bounded depth, and with NaN read as an empty field."""
+
+import json
+from typing import Any
+
+from autotune.workload.row import Broken, Row, describe, is_blank
+
+MAX_DEPTH = 100
+"""Far beyond any tool schema, and far below the depth at which Python's own recursion fails."""
+
+DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep", "Flatten or remove that row."
+
+
+def parse(text: str) -> Any:
+    try:
+        value = DECODER.decode(text)
+    except RecursionError:
+        raise Broken(*TOO_DEEP) from None
+    except ValueError as error:
+        raise Broken(
+            syntax_error(error), "Correct or remove that row; each must be one JSON object."
+        ) from None
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        check_depth(value)
+    return value
+
+
+def syntax_error(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "it holds a number with thousands of digits"
+    return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    raise Broken(*TOO_DEEP)
+
+
+def structure(row: Row, name: str, kind: type[list[Any]] | type[dict[str, Any]]) -> Any:
+    """A field that is a list or an object, or the JSON of one as tables hold it. Empty if absent."""
+    value = row.get(name)
+    if is_blank(value):
+        return kind()
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            value = parse(value)
+        except Broken as error:
+            raise Broken(f"in `{name}`, {error.cause}") from None
+    if not isinstance(value, kind):
+        raise Broken(f"`{name}` is {describe(value)}, not {describe(kind())}")
+    return value

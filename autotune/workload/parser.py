@@ -1,0 +1,146 @@
+"""From one stored row to one request, whatever its format."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from zlib import crc32
+
+from autotune.errors import InputError
+from autotune.workload import containers, jsontext, messages
+from autotune.workload.containers.records import Raw
+from autotune.workload.formats import FORMATS, plain, recording
+from autotune.workload.request import ReadOptions, Request
+from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, quote
+from autotune.workload.template import Template, field_names
+
+_CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+@dataclass(slots=True)
+class Parsed:
+    format: str
+    draft: Draft
+    size: int
+    output_tokens: int | None
+    content: bytes
+    """Everything about the request but its time, in one spelling."""
+
+    @property
+    def checksum(self) -> int:
+        return crc32(self.content)
+
+    def request(self, line: int, index: int, arrival: float | None) -> Request:
+        return Request(
+            line=line,
+            index=index,
+            messages=self.draft.messages,
+            prompt=self.draft.prompt,
+            input_tokens=self.draft.input_tokens,
+            prefix_blocks=self.draft.prefix_blocks,
+            output_tokens=self.output_tokens,
+            max_tokens=self.draft.max_tokens,
+            arrival=arrival,
+            params=self.draft.params,
+            size=self.size,
+        )
+
+
+class Parser:
+    def __init__(self, options: ReadOptions) -> None:
+        self._template = None if options.template is None else Template(options.template)
+        name = (options.format or "").lower()
+        self._forced = next((format for format in FORMATS if format.name == name), None)
+        if name and not self._forced and name not in containers.NAMES:
+            names = ", ".join([*(format.name for format in FORMATS), *containers.NAMES])
+            raise InputError(f"--format is {quote(options.format)}.", f"Use one of: {names}.")
+        self._formats: dict[tuple[str, ...], Format | None] = {}
+
+    def knows(self, names: Iterable[str]) -> bool:
+        """Whether a table with these columns holds requests."""
+        row = Row(dict.fromkeys(names, "?"))
+        return bool(self._detect(row) or (self._template and row.has(*self._template.names)))
+
+    def parse(self, raw: Raw) -> Parsed:
+        row = _row(raw)
+        format = self._format_of(row)
+        draft = format.read(row)
+        if self._template:
+            self._template.apply(draft, row)
+        size = _size(draft)
+        output = draft.output_tokens
+        if output is None and draft.answer:
+            output = messages.message_tokens(draft.answer)
+        output = output or None
+        prompt = draft.messages or draft.prompt or draft.input_tokens
+        try:
+            content = _CANONICAL.encode([prompt, draft.prefix_blocks, output, draft.max_tokens, draft.params])
+            return Parsed(format.name, draft, size, output, content.encode())
+        except UnicodeEncodeError:
+            raise Broken("its text holds half of a surrogate pair, which no server accepts") from None
+        except (TypeError, ValueError):
+            raise Broken("it holds binary data or an infinite number, which JSON cannot carry") from None
+
+    def _format_of(self, row: Row) -> Format:
+        if format := self._detect(row):
+            return format
+        if self._forced and self._forced is not plain.FORMAT:
+            needed = " and ".join(f"`{names[0]}`" for names in self._forced.fields)
+            raise Broken(
+                f"a {self._forced.name} row needs {needed}, but its fields are {field_names(row)}",
+                "Correct that row, or drop --format.",
+            )
+        if self._template:
+            return plain.FORMAT
+        example = next((name for name, value in row.fields.items() if isinstance(value, str)), "field")
+        raise Broken(
+            f"it has no `text`, `prompt` or `messages`; its fields are {field_names(row)}",
+            f"Name the field that holds the prompt, as in --template {quote('{' + example + '}')}.",
+        )
+
+    def _detect(self, row: Row) -> Format | None:
+        # Tables give every row every column, so those with a value decide first.
+        filled = tuple(name for name, value in row.folded.items() if value is not None and value != "")
+        return self._match(filled) or self._match(tuple(row.folded))
+
+    def _match(self, names: tuple[str, ...]) -> Format | None:
+        if names not in self._formats:
+            if len(self._formats) > 256:
+                self._formats.clear()
+            row = Row(dict.fromkeys(names))
+            candidates = [self._forced] if self._forced else FORMATS
+            self._formats[names] = next((format for format in candidates if format.matches(row)), None)
+        return self._formats[names]
+
+
+def _row(raw: Raw) -> Row:
+    if isinstance(raw, Broken):
+        raise raw
+    if isinstance(raw, dict):
+        return Row(raw)
+    try:
+        value = jsontext.parse(raw)
+    except Broken:
+        if raw.startswith(recording.LINE_START):
+            raise NoRequest("the recording was cut off in this line") from None
+        raise
+    if isinstance(value, str):
+        return Row({"text": value})
+    if isinstance(value, list) and value and isinstance(value[0], dict) and Row(value[0]).has("role"):
+        return Row({"messages": value})
+    if not isinstance(value, dict):
+        raise Broken(f"it is {describe(value)}, not a JSON object", 'Write each row like {"text": "..."}.')
+    return Row(value)
+
+
+def _size(draft: Draft) -> int:
+    if draft.messages is not None:
+        if all(messages.is_empty(turn) for turn in draft.messages if turn["role"] != "system"):
+            raise NoRequest("the text is empty" if draft.messages else "the conversation is empty")
+        return messages.prompt_tokens(draft.messages, draft.params.get("tools"))
+    if draft.prompt is not None:
+        if not draft.prompt.strip():
+            raise NoRequest("the text is empty")
+        return messages.estimate_tokens(draft.prompt)
+    if not draft.input_tokens:
+        raise NoRequest("the prompt has no tokens")
+    return draft.input_tokens

@@ -1,0 +1,54 @@
+"""The plain values that leave the workload layer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+BLOCK_TOKENS = 512
+"""Tokens behind each id in `Request.prefix_blocks`, as Mooncake's traces define them."""
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One request. It has exactly one of `messages`, `prompt` and `input_tokens`."""
+
+    line: int
+    """Its line in the file, or its row number where the file has no lines."""
+    index: int
+    """Its position among the workload's requests."""
+    messages: list[Message] | None = None
+    prompt: str | None = None
+    """Raw text for /v1/completions."""
+    input_tokens: int | None = None
+    """The prompt's length, where the text is not known."""
+    prefix_blocks: tuple[int, ...] = ()
+    """Requests whose ids begin alike share those blocks of their prompts."""
+    output_tokens: int | None = None
+    """The length of the answer that it got."""
+    max_tokens: int | None = None
+    """The bound that its sender put on the answer."""
+    arrival: float | None = None
+    """Seconds after the first request."""
+    params: dict[str, Any] = field(default_factory=dict)
+    """Tools, response format and sampling parameters, as fields of a request body."""
+    size: int = 0
+    """Prompt tokens: `input_tokens`, or else an estimate made without a tokenizer."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user says about a file where its content does not."""
+
+    template: str | None = None
+    encoding: str | None = None
+    time_unit: str | None = None
+    format: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A row that did not become a request."""
+
+    line: int
+    reason: str

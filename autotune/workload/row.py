@@ -1,0 +1,149 @@
+"""A row of a file, the draft request that a format makes of it, and the ways in which that fails."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from autotune.workload.request import Message
+
+MAX_TOKENS = 100_000_000
+"""Ten times the longest context on offer: a larger count is some other column."""
+
+_GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*")
+_WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0+)?")
+_NO_VALUE = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
+
+
+class Broken(Exception):
+    """This row cannot be understood. `cause` is a clause with no full stop."""
+
+    def __init__(self, cause: str, remedy: str = "Correct or remove that row.") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class Unreadable(Broken):
+    """What is wrong with this row puts the whole file in doubt, so it cannot just be skipped."""
+
+
+class NoRequest(Exception):
+    """This row is well-formed, but there is nothing in it to send."""
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """One spelling for `startTime`, `start_time` and `Start Time`."""
+    return re.sub(r"[\s_\-\ufeff]", "", name).casefold()
+
+
+def quote(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value[:60] if isinstance(value, str) else value)
+    return text if len(text) <= 48 else text[:45] + "..."
+
+
+def is_blank(value: object) -> bool:
+    """Whether a field that should hold a number, a time or a structure was left empty."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
+
+
+class Row:
+    """Fields by name, in any letter case. Where several names are given, the first with a value counts."""
+
+    __slots__ = ("fields", "folded")
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        self.folded = {fold(name): value for name, value in fields.items()}
+
+    def has(self, *names: str) -> bool:
+        return any(fold(name) in self.folded for name in names)
+
+    def get(self, *names: str) -> Any:
+        for name in names:
+            value = self.fields[name] if name in self.fields else self.folded.get(fold(name))
+            if value is not None and value != "":
+                return value
+        return None
+
+    def text(self, *names: str) -> str:
+        value = self.get(*names)
+        if value is None or isinstance(value, str):
+            return value or ""
+        if type(value) in (int, float):
+            return str(value)
+        raise Broken(f"{self._name(names)} is {describe(value)}, not text")
+
+    def tokens(self, *names: str) -> int | None:
+        value = self.get(*names)
+        if is_blank(value):
+            return None
+        count = _whole_number(value)
+        if count is None or not 0 <= count <= MAX_TOKENS:
+            raise Broken(
+                f"{self._name(names)} is {quote(value)}, not a number of tokens",
+                f"Write a whole number from 0 to {MAX_TOKENS:,}.",
+            )
+        return count
+
+    def _name(self, names: tuple[str, ...]) -> str:
+        return next(f"`{name}`" for name in names if self.get(name) is not None)
+
+
+def describe(value: object) -> str:
+    """The kind of a JSON value, without its content."""
+    kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+    return kinds.get(type(value), "a number" if isinstance(value, int | float) else "binary data")
+
+
+def _whole_number(value: object) -> int | None:
+    if type(value) is int:
+        return value
+    if isinstance(value, str):
+        text = value.strip()
+        # A count has no fraction, so `1.234` and `1,234` both mean 1234. Only `12.000` could be either.
+        if len(text) < 20 and (match := _GROUPED.fullmatch(text)):
+            if re.fullmatch(r"[1-9]\d*\.000", text):
+                whole = text[:-4]
+                raise Broken(f"{text} could mean {whole} or {whole}000", "Write token counts as digits only.")
+            return int(text.replace(match[1], ""))
+        if match := _WHOLE.fullmatch(text):
+            return int(match[1])
+        try:
+            value = float(text.replace(",", "."))
+        except ValueError:
+            return None
+    return int(value) if isinstance(value, float) and value.is_integer() else None
+
+
+@dataclass(slots=True)
+class Draft:
+    """What a format finds in a row, before the template is applied and the time is understood."""
+
+    messages: list[Message] | None = None
+    prompt: str | None = None
+    input_tokens: int | None = None
+    prefix_blocks: tuple[int, ...] = ()
+    output_tokens: int | None = None
+    answer: Message | None = None
+    """The answer itself, whose length is estimated if `output_tokens` is not given."""
+    max_tokens: int | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    time: object = None
+    time_unit: str | None = None
+    """The unit that the format gives to a numeric `time`."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    fields: tuple[tuple[str, ...], ...]
+    """What marks a row as this format: one name from each of these groups."""
+    read: Callable[[Row], Draft]
+
+    def matches(self, row: Row) -> bool:
+        return all(row.has(*names) for names in self.fields)

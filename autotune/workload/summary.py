@@ -1,0 +1,106 @@
+"""A workload in figures, as `autotune inspect` shows it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.workload.workload import Workload
+
+_BINS = 10
+_SLICES = 12
+
+
+@dataclass(frozen=True)
+class Bin:
+    low: float
+    high: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Lengths:
+    count: int
+    estimated: bool
+    total: int
+    mean: float
+    min: int
+    p50: int
+    p95: int
+    p99: int
+    max: int
+    histogram: list[Bin]
+    """Both ends of a bin belong to it."""
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    rate_per_s: float
+    busiest_second: int
+    burstiness: float
+    """The gaps' standard deviation over their mean: 0 for a steady beat, 1 for Poisson arrivals."""
+    histogram: list[Bin]
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str
+    container: str
+    requests: int
+    timed: bool
+    span_s: float | None
+    synthetic: bool
+    model: str | None
+    digest: str
+    input_tokens: Lengths
+    output_tokens: Lengths | None
+    arrivals: Arrivals | None
+    prefix_sharing: float
+
+
+def summarise(workload: Workload) -> Summary:
+    outputs = workload.output_tokens[workload.output_tokens >= 0]
+    return Summary(
+        format=workload.format,
+        container=workload.container,
+        requests=len(workload),
+        timed=workload.timed,
+        span_s=workload.span_s,
+        synthetic=workload.synthetic,
+        model=workload.model,
+        digest=workload.digest,
+        input_tokens=_lengths(workload.sizes, estimated=not workload.synthetic),
+        output_tokens=_lengths(outputs, estimated=workload.outputs_estimated) if len(outputs) else None,
+        arrivals=None if workload.arrivals is None else _arrivals(workload.arrivals),
+        prefix_sharing=round(workload.prefix_sharing(), 4),
+    )
+
+
+def as_json(workload: Workload) -> dict[str, Any]:
+    skipped = [{"line": row.line, "reason": row.reason} for row in workload.skipped]
+    return {**asdict(summarise(workload)), "skipped": skipped}
+
+
+def _lengths(values: NDArray[np.int64], *, estimated: bool) -> Lengths:
+    low, high = int(values.min()), int(values.max())
+    p50, p95, p99 = (int(value) for value in np.percentile(values, (50, 95, 99), method="inverted_cdf"))
+    # Lengths often span decades, and equal bins would then put nearly all in the first.
+    spacing = np.geomspace if high > 20 * low else np.linspace
+    edges = np.unique(spacing(low, high + 1, _BINS + 1).round().astype(np.int64))
+    counts, _ = np.histogram(values, edges)
+    bins = [Bin(int(edges[i]), int(edges[i + 1]) - 1, int(count)) for i, count in enumerate(counts)]
+    mean = round(float(values.mean()), 1)
+    return Lengths(len(values), estimated, int(values.sum()), mean, low, p50, p95, p99, high, bins)
+
+
+def _arrivals(arrivals: NDArray[np.float64]) -> Arrivals:
+    times = np.sort(arrivals)
+    gaps = np.diff(times)
+    counts, edges = np.histogram(times, min(_SLICES, len(times)))
+    return Arrivals(
+        rate_per_s=float(1 / gaps.mean()),
+        busiest_second=int((np.searchsorted(times, times + 1) - np.arange(len(times))).max()),
+        burstiness=round(float(gaps.std() / gaps.mean()), 3),
+        histogram=[Bin(float(edges[i]), float(edges[i + 1]), int(count)) for i, count in enumerate(counts)],
+    )

@@ -1,0 +1,83 @@
+"""`--template`: a prompt with a row's fields in it."""
+
+import json
+import re
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.workload.messages import last_user_turn, media_of, text_of
+from autotune.workload.row import Broken, Draft, NoRequest, Row, Unreadable, fold, quote
+
+_NAME = r"\w(?:[\w .\-]*\w)?"
+_FIELD = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+_MISSING = object()
+
+
+class Template:
+    """Only `{name}` is a field and `{{name}}` its escape, so JSON and code need no quoting."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.names = [name for _, name in _FIELD.findall(text) if name]
+        if not self.names:
+            raise InputError(
+                f"--template {quote(text)} names no field, so every request would be the same.",
+                "Put {text}, or another field's name in braces, where each row's content belongs.",
+            )
+
+    def apply(self, draft: Draft, row: Row) -> None:
+        """Rewrites the raw prompt or the last user turn, which `{text}` stands for by default."""
+        if draft.prompt is not None:
+            draft.prompt = self._fill(row, draft.prompt)
+            return
+        if draft.messages is None:
+            raise Unreadable(
+                "it holds only lengths, so there is no text for the template", "Drop --template."
+            )
+        last = last_user_turn(draft.messages)
+        if last is None:
+            raise NoRequest("the conversation has no user turn")
+        message = draft.messages[last]
+        media = media_of(message)
+        text = self._fill(row, text_of(message), may_be_empty=bool(media))
+        message["content"] = [*media, {"type": "text", "text": text}] if media else text
+
+    def _fill(self, row: Row, own_text: str, *, may_be_empty: bool = False) -> str:
+        values = {name: _field(row, name, own_text) for name in self.names}
+        if not may_be_empty and not any(value.strip() for value in values.values()):
+            raise NoRequest("the text is empty")
+        return _FIELD.sub(lambda match: match[1] or values[match[2]], self.text)
+
+
+def _field(row: Row, name: str, own_text: str) -> str:
+    value = _look_up(row, name)
+    if value is _MISSING or value is None:
+        if fold(name) in ("text", "prompt") and own_text:
+            return own_text
+        if value is None or (fold(name) in ("text", "prompt") and row.has("text", "prompt", "messages")):
+            return ""
+        raise Broken(
+            f"the template names {{{name}}}, but the row's fields are {field_names(row)}",
+            f"Name one of those in --template, or write {{{{{name}}}}} to keep the braces as text.",
+        )
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _look_up(row: Row, name: str) -> Any:
+    """A field, or a path into one such as `meta.title` or `turns.1`."""
+    if row.has(name):
+        return row.get(name)
+    value: Any = row.fields
+    for step in name.split("."):
+        if isinstance(value, dict) and Row(value).has(step):
+            value = Row(value).get(step)
+        elif isinstance(value, list) and step.isdecimal() and len(step) < 9 and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return _MISSING
+    return value
+
+
+def field_names(row: Row) -> str:
+    names = [quote(name) for name in list(row.fields)[:12]]
+    return ", ".join(names) + (" and more" if len(row.fields) > 12 else "") or "none"
