@@ -1,5 +1,6 @@
 """A command that runs under the watchdog, as its owner sees it."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from signal import SIGKILL, SIGTERM, strsignal
+from signal import SIGTERM, strsignal
 from typing import Any, Literal, Self
 
 from autotune.guard.watchdog import shm, tree
@@ -195,8 +196,8 @@ class Guarded:
             for kind, *values in self._messages():
                 if kind == "memory":
                     self._history.add(*values)
-                elif kind == "segment":
-                    self._segments = shm.still_present({*self._segments, shm.Segment(*values)})
+                elif kind == "segments":
+                    self._segments = {shm.Segment(*value) for value in values}
                 elif kind == "started":
                     self._running = True
                     self._order()
@@ -256,8 +257,7 @@ class Guarded:
         if cause == "stopped":
             return "The command was stopped on request."
         if status is not None and status < 0:
-            name = "SIGKILL" if -status == SIGKILL else strsignal(-status)
-            return f"The command was ended by signal {-status} ({name})."
+            return f"The command was ended by signal {-status} ({strsignal(-status)})."
         return f"The command exited with status {status}."
 
 
@@ -282,15 +282,20 @@ def end_leftovers(identity: str) -> int:
 def _start_watchdog(descriptor: int, output: int | None) -> subprocess.Popen[bytes]:
     # Python itself may need the loader's path. Nothing else in the environment should affect the watchdog.
     env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parent), str(descriptor)],
-        env=env,
-        stdin=None if output is None else subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        pass_fds=[descriptor],
-        start_new_session=True,
-    )
+    # If the owner has closed its standard streams, the socket has one of their numbers.
+    descriptor = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parent), str(descriptor)],
+            env=env,
+            stdin=None if output is None else subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[descriptor],
+            start_new_session=True,
+        )
+    finally:
+        os.close(descriptor)
 
 
 def _mark(identity: str) -> int:

@@ -6,7 +6,7 @@ process, or KILL_ALL. The watchdog sends lines of JSON, each a list that starts 
     ["started"]
     ["refused", errno]          the command could not be executed
     ["memory", time, lowest]    the lowest available bytes since the last of these
-    ["segment", name, inode]    a file in /dev/shm is the tree's
+    ["segments", ...]           the name and inode of each of the tree's files in /dev/shm
     ["ending", cause, reason]   the tree has been sent SIGKILL, or was never started
     ["ended", status]           it is gone, and so are its files
 """

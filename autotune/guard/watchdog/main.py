@@ -24,7 +24,7 @@ class Watchdog:
         self._owner = owner
         self._sampler = Sampler(root)
         self._surveyor = shm.Surveyor()
-        self._segments: set[shm.Segment] = set()
+        self._reported = self._surveyor.found
         self._samples: list[Sample] = []
         self._lowest: int | None = None
         self._report_due = 0.0
@@ -54,7 +54,7 @@ class Watchdog:
         self._channel.send("ending", cause, reason)
         self._await_death(command)
         self._report()
-        shm.remove(self._segments)
+        shm.remove(self._surveyor.found)
         self._channel.send("ended", command.status)
 
     def _watch(self, command: Command) -> tuple[str, str]:
@@ -69,8 +69,10 @@ class Watchdog:
                 return "stopped", ""
             if now >= self._report_due:
                 self._report()
-            pause = now + rules.interval(self._samples, self._floor) - time.monotonic()
-            for order in self._channel.receive_orders(pause):
+            interval = rules.interval(self._samples, self._floor)
+            if interval == rules.APPROACH_INTERVAL:
+                self._surveyor.hurry()
+            for order in self._channel.receive_orders(now + interval - time.monotonic()):
                 if order == KILL_ALL:
                     return "stopped", ""
                 command.signal(order)
@@ -99,12 +101,9 @@ class Watchdog:
         if self._lowest is not None and self._channel.flush():
             self._channel.send("memory", now, self._lowest)
             self._lowest = None
-        if self._surveyor.found:
-            self._segments = shm.still_present(self._segments)
-        while self._surveyor.found:
-            segment = self._surveyor.found.popleft()
-            self._segments.add(segment)
-            self._channel.send("segment", *segment)
+            if self._reported != self._surveyor.found:
+                self._reported = self._surveyor.found
+                self._channel.send("segments", *self._reported)
 
 
 def main(descriptor: int) -> None:

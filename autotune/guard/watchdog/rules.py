@@ -1,5 +1,6 @@
 """When to stop the command, and when to look again. Pure functions of samples, oldest first."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
@@ -55,12 +56,14 @@ def decide(samples: Sequence[Sample], floor: int) -> str | None:
     """The reason to stop the command now, or None."""
     now = samples[-1]
     if now.available < floor:
-        return f"Available memory fell to {_gib(now.available)}, under the floor of {_gib(floor)}."
+        return (
+            f"Available memory was down to {_gib(now.available)}, under the floor of {_gib(floor, up=True)}."
+        )
     for limit in now.limits:
         if limit.room < (kept := cgroup_floor(limit.size, floor)):
             return (
                 f"Only {_gib(limit.room)} was left of the cgroup's limit of {_gib(limit.size)}, "
-                f"under its floor of {_gib(kept)}."
+                f"under its floor of {_gib(kept, up=True)}."
             )
     if not _is_low(now, floor):
         return None
@@ -112,7 +115,7 @@ def _stalling(samples: Sequence[Sample], floor: int) -> str | None:
         return None
     return (
         f"The host spent {min(share, 1):.0%} of {now.time - first.time:.0f} s stalled on memory, "
-        f"with {_gib(now.available)} available and a floor of {_gib(floor)}."
+        f"with {_gib(now.available)} available and a floor of {_gib(floor, up=True)}."
     )
 
 
@@ -124,7 +127,7 @@ def _swapping(samples: Sequence[Sample], floor: int) -> str | None:
         return None
     return (
         f"The host swapped out {_gib(swapped)} to keep {_gib(now.available)} available, "
-        f"with a floor of {_gib(floor)}."
+        f"with a floor of {_gib(floor, up=True)}."
     )
 
 
@@ -143,5 +146,7 @@ def _index(samples: Sequence[Sample], time: float) -> int:
     return bisect_right(samples, time, key=attrgetter("time")) - 1
 
 
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"
+def _gib(size: float, up: bool = False) -> str:
+    """Floors round up and the rest down, so that a size just under a floor never prints as equal to it."""
+    hundredths = (math.ceil if up else math.floor)(size * 100 / GIB)
+    return f"{hundredths / 100:,.2f} GiB"

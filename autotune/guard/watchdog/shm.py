@@ -10,7 +10,6 @@ import os
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +22,7 @@ FOLDER = Path("/dev/shm")
 # Listing the folder is cheap, and an engine sets up its segments long before it fills the memory.
 LIST_INTERVAL = 0.2
 # A file is mapped soon after it is made. One that the tree has not mapped at these ages is somebody else's.
-LOOK_AGES = (0.0, 0.5, 2.0, 10.0)
+LOOK_AGES = (0.0, 0.02, 0.5, 2.0, 10.0)
 # Reading an engine's maps takes milliseconds. However many files others make, that gets this share of a
 # core, and may save up this many seconds for the burst at start-up.
 CPU_SHARE = 0.002
@@ -39,24 +38,35 @@ class Surveyor:
     """Learns which files are the tree's, in a thread: reading maps can block, and a kill erases them."""
 
     def __init__(self) -> None:
-        self.found: deque[Segment] = deque()
+        self.found: frozenset[Segment] = frozenset()
         self._settled = _listing()
         self._looks: dict[Segment, list[float]] = {}
-        self._finishing = threading.Event()
+        self._finishing = False
+        self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
+    def hurry(self) -> None:
+        """Looks now, because a kill may be close and a new file may be what is filling the memory."""
+        self._wake.set()
+
     def finish(self, timeout: float) -> None:
         """Takes a last look at any new files, waiting at most `timeout` seconds for it."""
-        self._finishing.set()
+        self._finishing = True
+        self._wake.set()
         self._thread.join(timeout)
 
     def _run(self) -> None:
-        credit = CPU_BURST
-        while not self._finishing.wait(LIST_INTERVAL):
-            credit = min(credit + LIST_INTERVAL * CPU_SHARE, CPU_BURST)
+        credit, earned_until = CPU_BURST, time.monotonic()
+        while True:
+            self._wake.wait(LIST_INTERVAL)
+            self._wake.clear()
+            if self._finishing:
+                break
+            now = time.monotonic()
+            credit, earned_until = min(credit + (now - earned_until) * CPU_SHARE, CPU_BURST), now
             if credit > 0:
                 before = time.thread_time()
                 self._survey(last=False)
@@ -67,6 +77,7 @@ class Surveyor:
         now = time.monotonic()
         present = _listing()
         self._settled &= present
+        self.found &= present
         self._looks = {
             segment: self._looks.get(segment) or [now + age for age in LOOK_AGES]
             for segment in present - self._settled
@@ -78,7 +89,7 @@ class Surveyor:
         for segment, times in self._looks.items():
             times[:] = [due for due in times if due > now]
             if segment.inode in mapped:
-                self.found.append(segment)
+                self.found |= {segment}
             if segment.inode in mapped or not times:
                 self._settled.add(segment)
 
@@ -95,10 +106,6 @@ def remove(segments: Iterable[Segment]) -> None:
                     path.unlink()
             finally:
                 os.close(descriptor)
-
-
-def still_present(segments: Iterable[Segment]) -> set[Segment]:
-    return _listing().intersection(segments)
 
 
 def _unused(descriptor: int) -> bool:
