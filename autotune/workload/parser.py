@@ -54,6 +54,7 @@ class Parser:
             names = ", ".join([*(format.name for format in FORMATS), *containers.NAMES])
             raise InputError(f"--format is {quote(options.format)}.", f"Use one of: {names}.")
         self._formats: dict[tuple[str, ...], Format | None] = {}
+        self._last: Format | None = None
 
     def knows(self, names: Iterable[str]) -> bool:
         """Whether a table with these columns holds requests."""
@@ -61,8 +62,8 @@ class Parser:
         return bool(self._detect(row) or (self._template and row.has(*self._template.names)))
 
     def parse(self, raw: Raw) -> Parsed:
-        row = _row(raw)
-        format = self._format_of(row)
+        row = _row(raw, in_recording=self._last is recording.FORMAT)
+        format = self._last = self._format_of(row)
         draft = format.read(row)
         if self._template:
             self._template.apply(draft, row)
@@ -112,7 +113,7 @@ class Parser:
         return self._formats[names]
 
 
-def _row(raw: Raw) -> Row:
+def _row(raw: Raw, in_recording: bool) -> Row:
     if isinstance(raw, Broken):
         raise raw
     if isinstance(raw, dict):
@@ -120,7 +121,7 @@ def _row(raw: Raw) -> Row:
     try:
         value = jsontext.parse(raw)
     except Broken:
-        if raw.startswith(recording.LINE_START):
+        if raw.startswith(recording.LINE_START) or (in_recording and recording.LINE_START.startswith(raw)):
             raise NoRequest("the recording was cut off in this line") from None
         raise
     if isinstance(value, str):

@@ -106,7 +106,7 @@ def window(
         gap, scatter = (inner.mean(), inner.std()) if n > 1 else (0, 0)
         return gap, 1 + scatter / max(gap, 1e-6), sizes[members].mean(), 2 + outputs[members].mean()
 
-    found = np.array([traits(start) for start in starts])
+    found = np.array([traits(int(start)) for start in starts])
     # Rate and bursts are those that the median request meets: an idle night must not dilute them.
     typical = np.array([*np.median(found[:, :2], axis=0), sizes.mean(), 2 + outputs.mean()])
     distance = np.abs(np.log((found + 1e-6) / (typical + 1e-6))).sum(axis=1)

@@ -28,8 +28,8 @@ def decode(stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
     stream.seek(0)
     found = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     try:
-        if encoding and "".encode(encoding) and not found:
-            # This codec expects a mark, and the file has none.
+        # These two expect a mark; without one, the byte order has to be guessed.
+        if encoding and codecs.lookup(encoding).name in ("utf-16", "utf-8-sig"):
             encoding = None
         return io.TextIOWrapper(stream, found or encoding or _unmarked(head), errors="autotune.mark")
     except (LookupError, ValueError):

@@ -13,17 +13,13 @@ def read(row: Row) -> Draft:
     if error := row.text("error"):
         raise NoRequest(f"the request failed: {error[:80]}")
     body = Row(structure(row, "body", dict))
-    length = row.tokens("input_tokens")
-    try:
-        if not body.fields:
-            raise NoRequest("the server did not report its length")
+    if body.fields:
         draft = read_body(row.text("url"), body)
-    except NoRequest:
-        if not length:
-            raise
-        draft = Draft(input_tokens=length, model=model_of(row) or model_of(body))
-    # The server counts the tokens of all `n` answers together.
-    draft.output_tokens = (row.tokens("output_tokens") or 0) // max(1, draft.params.get("n", 1)) or None
+    elif length := row.tokens("input_tokens"):
+        draft = Draft(input_tokens=length, model=model_of(row))
+    else:
+        raise NoRequest("the server did not report its length")
+    draft.output_tokens = row.tokens("output_tokens")
     draft.time, draft.time_unit = row.get("recorded_at"), "s"
     return draft
 
