@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", type=int, help="MiB to take at most")
     parser.add_argument("--speed", type=float, default=float("inf"), help="MiB a second")
+    parser.add_argument("--delay", type=float, default=0.0, help="seconds to wait first")
     parser.add_argument("--hold", type=float, default=1.0, help="seconds to keep it")
     parser.add_argument("--rounds", type=int, default=1, help="times to take it and give it back")
     parser.add_argument("--shared", type=Path, help="take it as this file in /dev/shm")
@@ -60,6 +61,7 @@ def main() -> None:
     if not 0 < options.size <= LARGEST_MIB:
         parser.error(f"the size must be 1 to {LARGEST_MIB} MiB")
     size = options.size * MIB
+    time.sleep(options.delay)
     with options.log.open("wb", buffering=0) as log:
         for _ in range(options.rounds):
             with _map(size, options.shared or options.cached, writable=not options.cached) as memory:

@@ -44,7 +44,8 @@ def run(argv: Callable[[Path], list[str]], tmp_path: Path, headroom: int = HEADR
 def test_a_hog_is_stopped_at_the_floor(speed, tmp_path):
     ending, floor, records = run(lambda log: hog.command(CAP_MIB, speed=speed, log=log), tmp_path)
     assert (ending.cause, ending.status) == ("tripped", -9)
-    assert abs(min(record.available for record in records) - floor) < 384 * MIB
+    last_above = max(record.time for record in records if record.available >= floor)
+    assert records[-1].time - last_above < 0.25
 
 
 def test_a_hog_that_left_the_session_is_stopped(tmp_path):

@@ -88,10 +88,10 @@ def test_sampling_quickens_as_a_floor_comes_closer():
     def pace(before: Sample, after: Sample) -> float:
         return rules.interval([before, after], 8 * GIB)
 
-    calm, near = pace(at(0, 50), at(0.05, 50)), pace(at(0, 8.2), at(0.05, 8.2))
+    calm, near = pace(at(0, 50), at(0.05, 50)), pace(at(0, 8.4), at(1, 8.2))
     assert 0.05 > calm > near > pace(at(0, 10.5), at(0.05, 10))
     assert pace(at(0, 50, limit=(4, 2)), at(0.05, 50, limit=(4, 1.5))) == rules.APPROACH_INTERVAL
-    assert pace(at(0, 9), at(0.05, 20)) == calm
+    assert pace(at(0, 9), at(0.05, 20)) == pace(at(0, 8.2), at(1, 8.2)) == calm
 
 
 def test_each_cgroup_is_held_to_its_own_floor():

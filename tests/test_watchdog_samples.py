@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from autotune.guard import guarded
+from autotune.guard.watchdog import samples
 from autotune.guard.watchdog.cgroups import Limit
 from autotune.guard.watchdog.samples import Sampler
 from autotune.units import GIB, MIB
@@ -138,10 +139,12 @@ def test_v1_in_a_container_knows_the_limit_of_a_hidden_ancestor(host):
     assert guarded.cgroup_room(host.root) == 3 * GIB
 
 
-def test_a_changed_limit_is_followed(host):
+def test_a_changed_limit_is_followed(host, monkeypatch):
+    monkeypatch.setattr(samples, "LIMIT_INTERVAL", 0)
     host.join_v1("/")
     host.set_v1("", 4 * GIB, anon=GIB)
     with closing(Sampler(host.root)) as sampler:
+        assert sampler.take().limits == (Limit(4 * GIB, 3 * GIB),)
         host.set_v1("", 8 * GIB, anon=GIB)
         assert sampler.take().limits == (Limit(8 * GIB, 7 * GIB),)
 

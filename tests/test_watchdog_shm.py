@@ -33,7 +33,7 @@ open(ready, "w").close()
 time.sleep(60)
 """
 # Long enough for the watchdog to have noticed a file, on a busy machine.
-NOTICE = 1.0
+NOTICE = shm.LIST_INTERVAL + 0.8
 
 
 @pytest.fixture

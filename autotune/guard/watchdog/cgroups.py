@@ -31,7 +31,7 @@ _V2 = _Layout(
 
 
 class Cgroup:
-    """One cgroup's memory files. The limit is read each time, since `docker update` can change it."""
+    """One cgroup's memory files. `ceiling` is the host's RAM."""
 
     def __init__(self, folder: Path, layout: _Layout, ceiling: int, outermost: bool) -> None:
         self._limits = [KernelFile(folder / name) for name in layout.limits]
@@ -41,14 +41,15 @@ class Cgroup:
         self._ceiling = ceiling
         # A container cannot see its ancestors, but version 1 tells it the lowest of their limits.
         inherited = field(self._stat.read(), b"hierarchical_memory_limit") if outermost else None
-        own = self._own_limit()
-        self._inherited = inherited if inherited is not None and inherited < own else ceiling
+        self._inherited = inherited if inherited is not None and inherited < self._own_limit() else ceiling
 
-    def read(self) -> Limit | None:
-        """None if the limit is absent, or so high that the host runs out first."""
+    def size(self) -> int | None:
+        """The limit, or None if there is none or the host would run out first."""
         size = min(self._own_limit(), self._inherited)
-        if size >= self._ceiling or (usage := _number(self._usage)) is None:
-            return None
+        return size if size < self._ceiling else None
+
+    def measure(self, size: int) -> Limit:
+        usage = _number(self._usage) or 0
         stat = self._stat.read()
         used = usage - sum(field(stat, name) or 0 for name in self._reclaimable)
         return Limit(size, max(0, size - max(0, used)))

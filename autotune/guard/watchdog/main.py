@@ -64,10 +64,10 @@ class Watchdog:
                 return "tripped", reason
             if command.has_exited():
                 return "exited", ""
-            # A fork of the owner can hold the socket open after the owner has died.
-            if os.getppid() != self._owner:
-                return "stopped", ""
             if now >= self._report_due:
+                # A fork of the owner can hold the socket open after the owner has died.
+                if os.getppid() != self._owner:
+                    return "stopped", ""
                 self._report()
             interval = rules.interval(self._samples, self._floor)
             if interval == rules.APPROACH_INTERVAL:

@@ -19,8 +19,8 @@ LARGEST_FLOOR = 16 * GIB
 SMALLEST_CGROUP_FLOOR = 64 * MIB
 
 # Nobody can tell where a fall will end, so speed alone is no fault. It is one when the floor is too thin to
-# absorb it: all memory would be gone in the time a kill may need to take hold on a busy host.
-KILL_TIME = 0.25
+# absorb it: all memory would be gone within this time, about three times what a kill takes on a busy host.
+KILL_TIME = 0.15
 # A fall counts only if it lasts for two spans of this length. One large allocation is a single step.
 FALL_SPAN = 0.02
 
@@ -32,14 +32,17 @@ STALL_SHARE = 0.5
 SWAP_NOISE = 128 * MIB
 
 # The promise is a sample every 50 ms; the rest is left for a late wake-up.
-CALM_INTERVAL = 0.04
-# Near a floor, a sudden fall at 14 GiB/s could cross it between two calm looks. This can last for months,
-# so it must still cost under 1% of a core.
-NEAR = 512 * MIB
-NEAR_INTERVAL = 0.025
+CALM_INTERVAL = 0.045
+# A fall at 14 GiB/s covers this much between two calm samples. A server may rest there for months, at under
+# 1% of a core, so the pace quickens only if the headroom has also shrunk by more than noise in the window.
+NEAR = 640 * MIB
+NEAR_NOISE = 32 * MIB
+NEAR_INTERVAL = 0.02
 # While a floor is under half a second away at the present speed, the overshoot matters more than the cost.
 APPROACH_TIME = 0.5
 APPROACH_INTERVAL = 0.005
+
+_TIME = attrgetter("time")
 
 
 def default_floor(total: int) -> int:
@@ -73,13 +76,14 @@ def decide(samples: Sequence[Sample], floor: int) -> str | None:
 def interval(samples: Sequence[Sample], floor: int) -> float:
     """Seconds until the next sample."""
     headroom = _headroom(samples[-1], floor)
+    shrunk = _headroom(samples[0], floor) - headroom if headroom < NEAR else 0
     # MemAvailable moves in steps, so two close samples can be equal in the middle of a fall.
-    before = _earlier(samples, samples[-1], CALM_INTERVAL)
+    before = _earlier(samples, samples[-1], FALL_SPAN)
     if before:
         speed = (_headroom(before, floor) - headroom) / (samples[-1].time - before.time)
         if headroom < speed * APPROACH_TIME:
             return APPROACH_INTERVAL
-    return NEAR_INTERVAL if headroom < NEAR else CALM_INTERVAL
+    return NEAR_INTERVAL if shrunk > NEAR_NOISE else CALM_INTERVAL
 
 
 def recent(samples: list[Sample]) -> list[Sample]:
@@ -132,8 +136,10 @@ def _swapping(samples: Sequence[Sample], floor: int) -> str | None:
 
 
 def _headroom(sample: Sample, floor: int) -> int:
-    rooms = [limit.room - cgroup_floor(limit.size, floor) for limit in sample.limits]
-    return min([sample.available - floor, *rooms])
+    headroom = sample.available - floor
+    for limit in sample.limits:
+        headroom = min(headroom, limit.room - cgroup_floor(limit.size, floor))
+    return headroom
 
 
 def _earlier(samples: Sequence[Sample], later: Sample, span: float) -> Sample | None:
@@ -143,7 +149,7 @@ def _earlier(samples: Sequence[Sample], later: Sample, span: float) -> Sample | 
 
 
 def _index(samples: Sequence[Sample], time: float) -> int:
-    return bisect_right(samples, time, key=attrgetter("time")) - 1
+    return bisect_right(samples, time, key=_TIME) - 1
 
 
 def _gib(size: float, up: bool = False) -> str:

@@ -4,10 +4,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from .cgroups import Limit, open_cgroups
+from .cgroups import Cgroup, Limit, open_cgroups
 from .files import KernelFile, field
 
 ROOT = Path("/")
+
+# Each file read costs about 0.1% of a core at the calm pace, so what changes slowly is read less often.
+# `docker update` and `systemctl set-property` can change a limit under a running command.
+LIMIT_INTERVAL = 1.0
+# Stalls are judged over 2 s, so a reading this old moves their share by a tenth at most.
+PRESSURE_INTERVAL = 0.15
 
 
 class Sample(NamedTuple):
@@ -29,14 +35,24 @@ class Sampler:
         self._cgroups = open_cgroups(root, total_memory(root))
         self._meminfo = KernelFile(root / "proc/meminfo")
         self._pressure = KernelFile(root / "proc/pressure/memory")
+        self._limited: list[tuple[Cgroup, int]] = []
+        self._stalled = 0.0
+        self._limits_due = self._pressure_due = 0.0
 
     def take(self) -> Sample:
         meminfo = self._meminfo.read()
         now = time.monotonic()
+        if now >= self._limits_due:
+            self._limits_due = now + LIMIT_INTERVAL
+            self._limited = [(cgroup, size) for cgroup in self._cgroups if (size := cgroup.size())]
+        if now >= self._pressure_due:
+            self._pressure_due = now + PRESSURE_INTERVAL
+            self._stalled = (
+                int(self._pressure.read().partition(b"full ")[2].partition(b"total=")[2] or 0) / 1e6
+            )
         swapped = (field(meminfo, b"SwapTotal:") or 0) - (field(meminfo, b"SwapFree:") or 0)
-        stalled = self._pressure.read().partition(b"full ")[2].partition(b"total=")[2]
-        limits = tuple(limit for cgroup in self._cgroups if (limit := cgroup.read()))
-        return Sample(now, _size(meminfo, b"MemAvailable:"), swapped * 1024, int(stalled or 0) / 1e6, limits)
+        limits = tuple([cgroup.measure(size) for cgroup, size in self._limited]) if self._limited else ()
+        return Sample(now, _size(meminfo, b"MemAvailable:"), swapped * 1024, self._stalled, limits)
 
     def close(self) -> None:
         self._meminfo.close()

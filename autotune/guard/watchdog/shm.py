@@ -19,8 +19,8 @@ from . import tree
 
 FOLDER = Path("/dev/shm")
 
-# Listing the folder is cheap, and an engine sets up its segments long before it fills the memory.
-LIST_INTERVAL = 0.2
+# An engine sets up its segments long before it fills the memory, and a fall brings the next look forward.
+LIST_INTERVAL = 0.5
 # A file is mapped soon after it is made. One that the tree has not mapped at these ages is somebody else's.
 LOOK_AGES = (0.0, 0.02, 0.5, 2.0, 10.0)
 # Reading an engine's maps takes milliseconds. However many files others make, that gets this share of a
@@ -76,6 +76,8 @@ class Surveyor:
     def _survey(self, last: bool) -> None:
         now = time.monotonic()
         present = _listing()
+        if present == self._settled:
+            return
         self._settled &= present
         self.found &= present
         self._looks = {
