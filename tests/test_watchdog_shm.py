@@ -109,7 +109,8 @@ def test_a_log_or_a_model_kept_there_stays(mode, name, tmp_path):
 
 
 def test_a_segment_that_another_process_uses_stays(name, tmp_path):
-    with running(name, "own", tmp_path) as command, mapped(shm.FOLDER / f"psm_{name}"):
+    # Not a SharedMemory: its resource tracker may remove the file itself as the tree dies.
+    with running(name, "write", tmp_path) as command, mapped(shm.FOLDER / f"psm_{name}"):
         command.stop(0)
     assert [path.name for path in files(name)] == [f"psm_{name}"]
 
