@@ -51,7 +51,7 @@ def _show(workload: "Workload") -> None:
         _fact("Model", " ".join(summary.model.split())[:200])
     _fact("Timing", f"timed, over {format_duration(summary.span_s)}" if summary.span_s else "untimed")
     _fact(
-        "Prefix sharing", f"at least {summary.prefix_sharing:.0%} of prompt tokens repeat an earlier prompt"
+        "Prefix sharing", f"{summary.prefix_sharing:.0%} of prompt tokens repeat the start of another prompt"
     )
     if summary.synthetic:
         _fact("Text", "lengths only; a replay makes up the text, which cannot judge speculative decoding")

@@ -36,4 +36,4 @@ def record(
         on_ready=announce,
         on_warning=warn,
     )
-    say(f"Recorded {count(recorded, 'request')} in {out}.", to=err)
+    say(f"Recorded {count(recorded, 'call')} in {out}.", to=err)

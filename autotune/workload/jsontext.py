@@ -53,5 +53,8 @@ def structure(row: Row, name: str, kind: type[list[Any]] | type[dict[str, Any]])
         except Broken as error:
             raise Broken(f"in `{name}`, {error.cause}") from None
     if not isinstance(value, kind):
-        raise Broken(f"`{name}` is {describe(value)}, not {describe(kind())}")
+        raise Broken(
+            f"`{name}` is {describe(value)}, not {describe(kind())}",
+            "Correct or remove that row; if the field means something else, rename it or pass --format.",
+        )
     return value

@@ -8,10 +8,10 @@ from zlib import crc32
 from autotune.errors import InputError
 from autotune.workload import containers, jsontext, messages
 from autotune.workload.containers.records import Raw
-from autotune.workload.formats import FORMATS, plain, recording
+from autotune.workload.formats import FORMATS, TRACES, plain, recording
 from autotune.workload.request import ReadOptions, Request
-from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, quote
-from autotune.workload.template import Template, field_names
+from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, listing, quote
+from autotune.workload.template import Template
 
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
@@ -83,18 +83,21 @@ class Parser:
 
     def _format_of(self, row: Row) -> Format:
         if format := self._detect(row):
+            # A row of text that only the template can find may state its length too.
+            if format in TRACES and self._template and not self._forced and row.has(*self._template.names):
+                return plain.FORMAT
             return format
         if self._forced and self._forced is not plain.FORMAT:
             needed = " and ".join(f"`{names[0]}`" for names in self._forced.fields)
             raise Broken(
-                f"a {self._forced.name} row needs {needed}, but its fields are {field_names(row)}",
+                f"a {self._forced.name} row needs {needed}, but its fields are {listing(row.fields)}",
                 "Correct that row, or drop --format.",
             )
         if self._template:
             return plain.FORMAT
         example = next((name for name, value in row.fields.items() if isinstance(value, str)), "field")
         raise Broken(
-            f"it has no `text`, `prompt` or `messages`; its fields are {field_names(row)}",
+            f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}",
             f"Name the field that holds the prompt, as in --template {quote('{' + example + '}')}.",
         )
 

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+Marks = NDArray[np.bool_]
+_Compact = NDArray[np.int32]
 
 TEXT_STEP = 64
 """Bytes in about 16 tokens, vLLM's usual cache block. A shorter common prefix saves nothing."""
@@ -47,44 +49,59 @@ class Prefixes:
         for cut, members, first in self._groups(indices):
             repeats = members[~first]
             shared[repeats] = np.minimum(1, cut / steps[repeats])
-        return float(shared[indices] @ sizes[indices] / max(1, sizes[indices].sum()))
+        weights = sizes[indices]
+        return float((shared[indices] * weights).sum() / max(1, weights.sum()))
 
-    def families(self, indices: Indices) -> tuple[Indices, NDArray[np.bool_]]:
+    def families(self, indices: Indices) -> tuple[Indices, Marks]:
         """The indices with kindred prompts side by side, and where in that order each family starts.
 
         A prefix that more than a quarter of the prompts have makes no family: any sample shares it.
         """
-        place = np.zeros(len(self._steps), np.int64)
-        family = np.full(len(self._steps), -1, np.int64)
+        place = np.zeros(len(self._steps), np.int32)
+        family = np.full(len(self._steps), -1, np.int32)
         for _, members, first in self._groups(indices):
-            group = np.cumsum(first) - 1
-            leaders = np.flatnonzero(first)
-            small = np.diff(leaders, append=len(members))[group] <= len(indices) // 4
-            new = small & (family[members] < 0)
-            family[members[new]] = members[leaders][group[new]]
-            # Each group takes its own stretch of the places that its parent group held.
-            by_place = np.argsort(place[members], kind="stable")
-            members, first = members[by_place], first[by_place]
-            position = np.arange(len(members))
-            parent_start = np.maximum.accumulate(position * (np.diff(place[members], prepend=-1) != 0))
-            place[members] += np.maximum.accumulate(position * first) - parent_start
-        family = np.where(family[indices] < 0, indices, family[indices])
+            _found_families(family, members, first, largest=len(indices) // 4)
+            _divide_places(place, members, first)
+        family = np.where(family[indices] < 0, indices.astype(np.int32), family[indices])
         order = np.lexsort((place[indices], family))
-        return indices[order], np.diff(family[order], prepend=-1) != 0
+        return indices[order], _changes(family[order])
 
-    def _groups(self, indices: Indices) -> Iterator[tuple[int, Indices, NDArray[np.bool_]]]:
+    def _groups(self, indices: Indices) -> Iterator[tuple[int, _Compact, Marks]]:
         """At each cut: the prompts that still match another, by group, and a mark on each group's first."""
         checksums = np.frombuffer(self._checksums, np.uint32)
         starts = np.frombuffer(self._starts, np.uint32)
-        members = indices
+        members = indices.astype(np.int32)
         for level, cut in enumerate(_CUTS):
             members = members[starts[1:][members] - starts[members] > level]
             if len(members) < 2:
                 return
-            keys = checksums[starts[members] + level]
-            order = np.argsort(keys, kind="stable")
-            members, keys = members[order], keys[order]
-            first = np.append(True, keys[1:] != keys[:-1])
+            members = members[np.argsort(checksums[starts[members] + level], kind="stable")]
+            first = _changes(checksums[starts[members] + level])
             matched = ~(first & np.append(first[1:], True))
             members = members[matched]
             yield cut, members, first[matched]
+
+
+def _found_families(family: _Compact, members: _Compact, first: Marks, largest: int) -> None:
+    """Names each small group's first member as the family of those that have none yet."""
+    counts = np.diff(np.flatnonzero(first), append=len(members))
+    new = np.repeat(counts <= largest, counts) & (family[members] < 0)
+    family[members[new]] = np.repeat(members[first], counts)[new]
+
+
+def _divide_places(place: _Compact, members: _Compact, first: Marks) -> None:
+    """Gives each group its own stretch of the places that its parent group held."""
+    by_place = np.argsort(place[members], kind="stable")
+    members, first = members[by_place], first[by_place]
+    place[members] += latest(first) - latest(_changes(place[members]))
+
+
+def latest(marks: Marks) -> _Compact:
+    """For each position, the nearest marked one at or before it."""
+    return np.maximum.accumulate(np.arange(len(marks), dtype=np.int32) * marks)
+
+
+def _changes(values: NDArray[np.integer]) -> Marks:
+    marks = np.ones(len(values), bool)
+    marks[1:] = values[1:] != values[:-1]
+    return marks

@@ -1,9 +1,10 @@
 """A row of a file, the draft request that a format makes of it, and the ways in which that fails."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from autotune.workload.request import Message
@@ -43,6 +44,11 @@ def quote(value: object) -> str:
     """A user's value, short enough for a message."""
     text = repr(value[:60] if isinstance(value, str) else value)
     return text if len(text) <= 48 else text[:45] + "..."
+
+
+def listing(names: Collection[str]) -> str:
+    """The names of a row's fields, for a message."""
+    return ", ".join(map(quote, islice(names, 12))) + (" and more" if len(names) > 12 else "") or "none"
 
 
 def is_blank(value: object) -> bool:
@@ -138,7 +144,7 @@ class Draft:
     """The unit that the format gives to a numeric `time`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     name: str
     fields: tuple[tuple[str, ...], ...]

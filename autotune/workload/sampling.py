@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.workload.prefixes import Indices, Prefixes
+from autotune.workload.prefixes import Indices, Prefixes, latest
 
 Floats = NDArray[np.float64]
 
@@ -28,8 +28,7 @@ def stratified(
     if best_error <= _SHARING_TOLERANCE:
         return best
     kin, family_starts = prefixes.families(pool)
-    position = np.arange(len(kin))
-    place_in_family = position - np.maximum.accumulate(position * family_starts)
+    place_in_family = np.arange(len(kin), dtype=np.int32) - latest(family_starts)
     longest = min(max(2, n // _FEWEST_RUNS), int(place_in_family.max()) + 1)
     for length in np.unique(np.geomspace(min(2, longest), longest, 8).round().astype(int)):
         chosen = _draw_runs(kin, np.flatnonzero(place_in_family % length == 0), n, sizes, outputs, rng)

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.workload.messages import last_user_turn, media_of, text_of
-from autotune.workload.row import Broken, Draft, NoRequest, Row, Unreadable, fold, quote
+from autotune.workload.row import Broken, Draft, NoRequest, Row, Unreadable, fold, listing, quote
 
 _NAME = r"\w(?:[\w .\-]*\w)?"
 _FIELD = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
@@ -57,7 +57,7 @@ def _field(row: Row, name: str, own_text: str) -> str:
         if value is None or (fold(name) in ("text", "prompt") and row.has("text", "prompt", "messages")):
             return ""
         raise Broken(
-            f"the template names {{{name}}}, but the row's fields are {field_names(row)}",
+            f"the template names {{{name}}}, but the row's fields are {listing(row.fields)}",
             f"Name one of those in --template, or write {{{{{name}}}}} to keep the braces as text.",
         )
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -76,8 +76,3 @@ def _look_up(row: Row, name: str) -> Any:
         else:
             return _MISSING
     return value
-
-
-def field_names(row: Row) -> str:
-    names = [quote(name) for name in list(row.fields)[:12]]
-    return ", ".join(names) + (" and more" if len(row.fields) > 12 else "") or "none"

@@ -20,7 +20,8 @@ IGNORE = "none"
 _UNIX_YEARS = (1e9, 4.1e9)
 """2001 to 2099 in Unix seconds. A number in this range, in any unit, is a date and so tells its unit."""
 _EPOCH = datetime(1970, 1, 1)
-_NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d*(?:([.,])\d*)?(?:e[+-]?\d+)?", re.IGNORECASE)
+_FRACTION_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
 _CLOCK = re.compile(
     r"(?<!\d)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
@@ -45,7 +46,8 @@ class Clock:
         self._timed: bool | None = None
         self._day_first = array("d")
         self._month_first = array("d")
-        self._doubt = ""
+        self._doubt = self._decimal_mark = ""
+        self._previous = 0.0
 
     def add(self, value: object, unit: str | None) -> None:
         """Takes the next request's time. `unit` is what its format prescribes for numbers."""
@@ -53,7 +55,8 @@ class Clock:
             return
         timed = not is_blank(value)
         if self._timed is not None and timed != self._timed:
-            raise Broken(
+            # If the first row lacks a time, skipping all that have one would be the wrong way round.
+            raise (Unreadable if timed else Broken)(
                 f"it has {'an' if timed else 'no'} arrival time, unlike the rows before it",
                 f"Give every row a time, {_IGNORE_HINT}",
             )
@@ -83,7 +86,7 @@ class Clock:
         return readings[0] if readings[0].any() else None
 
     def _seconds(self, value: object, unit: str | None) -> tuple[float, float]:
-        number = _number(value)
+        number = self._number(value)
         if number is not None:
             seconds = number / self._per_second(number, value, unit)
             readings = seconds, seconds
@@ -112,23 +115,27 @@ class Clock:
             )
         return PER_SECOND[unit]
 
-
-def _number(value: object) -> float | None:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value) if abs(value) < 1e30 else None
-    if not isinstance(value, str) or len(value) > 64:
-        return None
-    text = value.strip()
-    if _NUMBER.fullmatch(text):
-        return float(text)
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise Unreadable(
-            f"the comma in the time {text} could mark thousands or a fraction",
-            "Write times with a decimal point and no thousands separator.",
-        )
-    if match := _GROUPED.fullmatch(text):
-        return float(text.replace(match[1], "").replace(",", "."))
-    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text.replace(",", ".")) else None
+    def _number(self, value: object) -> float | None:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return float(value) if abs(value) < 1e30 else None
+        if not isinstance(value, str) or len(value) > 64:
+            return None
+        text = value.strip()
+        if doubtful := _FRACTION_OR_THOUSANDS.fullmatch(text):
+            # A point marks a fraction unless that would send a column of whole numbers back in time.
+            fraction = float(text.replace(",", "."))
+            if doubtful[1] != self._decimal_mark and (doubtful[1] == "," or fraction < self._previous):
+                raise Unreadable(
+                    f"the time {text} could mean {fraction:g} or {text.replace(doubtful[1], '')}",
+                    "Write times with a decimal point and no thousands separator.",
+                )
+        elif grouped := _GROUPED.fullmatch(text):
+            text = text.replace(grouped[1], "")
+        if not (plain := _NUMBER.fullmatch(text)):
+            return None
+        self._decimal_mark = plain[1] or self._decimal_mark
+        self._previous = float(text.replace(",", "."))
+        return self._previous
 
 
 def _date(text: str) -> tuple[float, float]:

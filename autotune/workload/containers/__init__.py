@@ -13,6 +13,7 @@ from autotune.errors import InputError
 from autotune.workload.containers import json_values, parquet, table, text
 from autotune.workload.containers.records import Damaged, Knows, Rows, located
 from autotune.workload.request import ReadOptions
+from autotune.workload.row import listing
 
 NAMES = ("jsonl", "json", "csv", "tsv", "text")
 """The values of `--format` that name a container, not a kind of row."""
@@ -47,7 +48,7 @@ def open_rows(path: Path, options: ReadOptions, knows: Knows) -> Iterator[Rows]:
                 yield Rows("Parquet", parquet.records(stream, path), "row")
             else:
                 decoded = stack.enter_context(text.decode(stream, options.encoding))
-                yield _text_rows(decoded, path, (options.format or "").lower(), knows)
+                yield _text_rows(decoded, path, options, knows)
     except Damaged as damage:
         raise located(path, damage.error, damage.line, damage.unit) from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -80,10 +81,11 @@ def _peek(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _text_rows(stream: io.TextIOWrapper, path: Path, named: str, knows: Knows) -> Rows:
+def _text_rows(stream: io.TextIOWrapper, path: Path, options: ReadOptions, knows: Knows) -> Rows:
+    named = (options.format or "").lower()
     head = stream.read(_HEAD)
     stream.seek(0)
-    if "\0" in head[:1024]:
+    if head[:1024].count("\0") > 4:
         raise InputError(
             f"{path} is not text, or not in the encoding that it was read in.",
             "Use JSON Lines, JSON, CSV, text or Parquet; if it is text, name its --encoding.",
@@ -103,10 +105,13 @@ def _text_rows(stream: io.TextIOWrapper, path: Path, named: str, knows: Knows) -
     # A JSON Lines file with a broken first line must not pass for prompts.
     if suffix in ("json", "jsonl", "ndjson") or re.search(r'^\{\s*"[^"\n]*"\s*:', head, re.MULTILINE):
         return Rows("JSON Lines", text.json_lines(stream))
-    if table.looks_tabular(head):
+    if columns := table.unknown_columns(head, expected=expected):
+        text.check("".join(columns), 1)
+        wanted = "one that --template names" if options.template else "`text` or `prompt`"
         raise InputError(
-            f"{path} looks like a table, but no column is called `text` or `prompt`.",
-            "Name the column, as in --template '{question}', or pass --format text if each line is a prompt.",
+            f"{path} looks like a table, but none of its columns ({listing(columns)}) is {wanted}.",
+            "Name the prompt's column, as in --template '{question}', or pass --format text if each "
+            "line is a prompt.",
         )
     return Rows("text", text.prompts(stream))
 

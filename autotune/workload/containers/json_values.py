@@ -14,8 +14,8 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def is_line_by_line(head: str) -> bool:
-    if re.match(r'\s*\[\s*\{\s*"(role|content)"[^\n]*\][ \t]*(\n|$)', head):
-        return not re.match(r'\s*\[[^\n]*"(text|prompt|messages)"\s*:[^\n]*\s*$', head)
+    if re.match(r'\s*\[\s*\{\s*"role"\s*:\s*"(system|developer|user)"', head.partition("\n")[0]):
+        return True
     first, _, rest = head.lstrip().partition("\n")
     if first.startswith("["):
         return False

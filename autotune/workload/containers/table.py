@@ -32,27 +32,25 @@ class Layout:
 
 
 def find_layout(head: str, knows: Knows, *, expected: bool) -> Layout | None:
-    """The header, if a line names known columns. A file `expected` to be a table has one in any case."""
+    """The first line that names known columns. Unless a table is `expected`, the rows must bear it out."""
     lines = head.split("\n", 2 * _LOOK_AHEAD)[: 2 * _LOOK_AHEAD]
-    layouts = [layout for i, line in enumerate(lines[:_LOOK_AHEAD]) for layout in _readings(i + 1, line)]
-    for layout in layouts:
-        if knows(layout.columns) and (expected or _fits(layout, lines)):
-            return layout
-    if not expected:
-        return None
-    return next((layout for layout in layouts if _fits(layout, lines)), layouts[0] if layouts else None)
-
-
-def looks_tabular(head: str) -> bool:
-    """Whether the first line reads as one-word column names, and the lines below have as many cells."""
-    lines = head.strip().split("\n", _LOOK_AHEAD)[:_LOOK_AHEAD]
-    return len(lines) > 1 and any(
-        len(layout.columns) > 1
-        and all(re.fullmatch(r"[\w.\-]*", name, re.ASCII) for name in layout.columns)
-        and not layout.padded
-        and _fits(layout, lines)
-        for layout in _readings(1, lines[0])
+    layouts = (layout for i, line in enumerate(lines[:_LOOK_AHEAD]) for layout in _readings(i + 1, line))
+    known = [layout for layout in layouts if knows(layout.columns)]
+    return next(
+        (layout for layout in known if _fits(layout, lines)), known[0] if known and expected else None
     )
+
+
+def unknown_columns(head: str, *, expected: bool) -> list[str]:
+    """The first line's cells, if a table is `expected` or they are single words above rows as wide."""
+    lines = head.strip().split("\n", _LOOK_AHEAD)[:_LOOK_AHEAD]
+    for layout in sorted(_readings(1, lines[0]), key=lambda layout: -len(layout.columns)):
+        named = not layout.padded and all(
+            re.fullmatch(r"[\w.\-]*", name, re.ASCII) for name in layout.columns
+        )
+        if expected or (named and len(lines) > 1 and len(layout.columns) > 1 and _fits(layout, lines)):
+            return layout.columns
+    return []
 
 
 def _readings(number: int, line: str) -> Iterator[Layout]:
@@ -68,9 +66,7 @@ def _fits(layout: Layout, lines: list[str]) -> bool:
     if any(len(name.split()) > 4 for name in layout.columns):
         return False
     if layout.delimiter == _ONE_COLUMN:
-        return sum(bool(line.strip()) for line in lines[: layout.header_line]) <= 1 or (
-            not lines[layout.header_line - 2].strip() and layout.header_line <= 4
-        )
+        return not "".join(lines[: layout.header_line - 1]).strip()
     widths: Counter[int] = Counter()
     below = io.StringIO("\n".join(lines[layout.header_line :]))
     with suppress(csv.Error):
@@ -104,23 +100,27 @@ def records(stream: IO[str], layout: Layout) -> Iterator[Record]:
 def _cells(stream: IO[str], layout: Layout) -> Iterator[tuple[int, list[str] | Broken]]:
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     taken: list[str] = []
+    held = 0
 
     def feed() -> Iterator[str]:
+        nonlocal held
         for _, content in islice(text.lines(stream), layout.header_line, None):
             taken[:] = content, *taken[:1]
+            held += len(content)
+            if held > MAX_ROW:
+                raise too_long(line)
             yield content
 
     reader = csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True)
     while True:
         line = layout.header_line + reader.line_num + 1
+        held = 0
         taken.clear()
         try:
             yield line, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(line) from None
             if len(taken) > 1 or "end of data" in str(error):
                 raise Damaged(line, "a quote opens here and is not closed properly", _QUOTING) from None
             if layout.delimiter in ("\t", _ONE_COLUMN):

@@ -15,21 +15,7 @@ from autotune.workload.formats import (
     sharegpt,
 )
 
-FORMATS = tuple(
-    module.FORMAT
-    for module in (
-        recording,
-        batch,
-        litellm,
-        chat,
-        sharegpt,
-        mtbench,
-        alpaca,
-        plain,
-        mooncake,
-        azure,
-        burstgpt,
-        lengths,
-    )
-)
+_CONTENT = (recording, batch, litellm, chat, sharegpt, mtbench, alpaca, plain)
+TRACES = tuple(module.FORMAT for module in (mooncake, azure, burstgpt, lengths))
+FORMATS = (*(module.FORMAT for module in _CONTENT), *TRACES)
 """A row has the first format that it matches, so those with more telling fields come first."""

@@ -8,4 +8,4 @@ def read(row: Row) -> Draft:
     return trace_row(row, ("ContextTokens",), ("GeneratedTokens",))
 
 
-FORMAT = Format("azure", (("ContextTokens",), ("GeneratedTokens",)), read)
+FORMAT = Format("azure", (("ContextTokens",),), read)

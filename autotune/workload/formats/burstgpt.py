@@ -10,4 +10,4 @@ def read(row: Row) -> Draft:
     return draft
 
 
-FORMAT = Format("burstgpt", (("Request tokens",), ("Response tokens",)), read)
+FORMAT = Format("burstgpt", (("Request tokens",),), read)

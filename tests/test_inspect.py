@@ -1,0 +1,72 @@
+"""`autotune inspect`, run as a user runs it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+TRACE = "Timestamp,Request tokens,Response tokens\n0,100,10\n1,100,0\n2,300,30\n3,oops,5\n4,200,20\n"
+
+
+@pytest.fixture
+def inspect(tmp_path):
+    def inspect(content, *arguments, **environment):
+        (tmp_path / "workload").write_text(content)
+        command = [sys.executable, "-m", "autotune", "inspect", tmp_path / "workload", *arguments]
+        return subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | environment, check=False
+        )
+
+    return inspect
+
+
+def test_json_holds_the_figures_and_every_skipped_row(inspect):
+    report = json.loads(inspect(TRACE, "--json").stdout)
+    assert [report[key] for key in ("format", "requests", "timed", "span_s")] == ["burstgpt", 3, True, 4]
+    assert report["skipped"] == [
+        {"line": 3, "reason": "the request failed: it has no output tokens"},
+        {"line": 5, "reason": "`Request tokens` is 'oops', not a number of tokens"},
+    ]
+    lengths = report["input_tokens"]
+    assert [lengths[key] for key in ("min", "p50", "max", "total", "estimated")] == [
+        100,
+        200,
+        300,
+        600,
+        False,
+    ]
+    assert sum(part["count"] for part in lengths["histogram"]) == 3
+    assert (report["arrivals"]["rate_per_s"], report["arrivals"]["burstiness"]) == (0.5, 0)
+
+
+@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "█"), ("ascii", "#")])
+def test_the_terminal_gets_histograms(inspect, encoding, bar):
+    shown = inspect(TRACE, PYTHONIOENCODING=encoding).stdout
+    assert re.search(rf"100 - 119 +1 +{bar}+\n", shown)
+    for words in (
+        "3, with 2 rows skipped",
+        "timed, over 4 s",
+        "0.5 requests/s",
+        "line 3: the request failed",
+    ):
+        assert words in shown
+
+
+def test_text_from_the_file_cannot_drive_the_terminal(inspect):
+    rows = [{"text": "a", "model": "[red]m\x1b[2J"}, {"messages": [{"role": "[/x]\x1b]0;t\x07"}]}]
+    shown = inspect("\n".join(map(json.dumps, rows))).stdout
+    assert "[red]m\\x1b[2J" in shown
+    assert "[/x]" in shown
+    assert not {"\x1b", "\x07"} & set(shown)
+
+
+def test_bad_input_names_the_option_that_settles_it(inspect):
+    content = '{"question": "Why?"}\n'
+    refused = inspect(content, "--json")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "--template '{question}'" in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert json.loads(inspect(content, "--json", "--template", "{question}").stdout)["requests"] == 1
