@@ -1,0 +1,136 @@
+"""Plays a job through the scheduler: the client, the clock and the timings."""
+
+import math
+from collections import defaultdict
+from heapq import heappop, heappush
+
+import numpy as np
+
+from autotune.predict.cost import StepCost
+from autotune.predict.forecast import Forecast
+from autotune.predict.job import Job, Limits
+from autotune.predict.scheduler import Prefix, Request, Scheduler
+
+
+class _Client:
+    """Sends each request when it is due and a slot is free."""
+
+    def __init__(self, job: Job, cost: StepCost) -> None:
+        self.cost = cost
+        self.requests = _requests(job)
+        count = len(self.requests)
+        self.sent = [0.0] * count if job.arrivals is None else [float(time) for time in job.arrivals]
+        self.unsent = sorted(range(count), key=self.sent.__getitem__)[::-1]
+        self.under_way: list[tuple[float, int]] = []  # a heap of (when it reaches the scheduler, index)
+        for _ in range(min(job.concurrency or count, count)):
+            self.send_next(0.0)
+
+    def send_next(self, now: float) -> None:
+        if self.unsent:
+            index = self.unsent.pop()
+            if self.sent[index] < now:
+                self.sent[index] = now
+            intake = self.cost.intake_s + self.cost.intake_token_s * self.requests[index].prompt
+            heappush(self.under_way, (self.sent[index] + intake, index))
+
+
+def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
+    client, scheduler = _Client(job, cost), Scheduler(limits)
+    under_way, waiting = client.under_way, scheduler.waiting
+    first_token, last_token = [0.0] * len(client.sent), [0.0] * len(client.sent)
+    progress: list[tuple[float, int]] = []  # the time and the tokens so far, at each finish
+    gaps: list[float] = []
+    gap_counts: list[int] = []
+    now = chosen_at = busy = prefill_busy = 0.0
+    emitted = 0
+
+    while under_way or waiting or scheduler.running:
+        if not waiting and not scheduler.running:
+            now = chosen_at = max(now, under_way[0][0])
+        while under_way and under_way[0][0] <= chosen_at:
+            waiting.append(client.requests[heappop(under_way)[1]])
+        steps = scheduler.schedule()
+
+        # The batch keeps its shape while its contexts grow, so each step takes a constant more than the last.
+        decodes = len(scheduler.decoding)
+        prefill, pairs, more_pairs = 0, 0.0, 0
+        for request in scheduler.prefilling:
+            chunk = request.chunk
+            prefill += chunk
+            pairs += chunk * (request.computed + chunk / 2)
+            more_pairs += chunk * chunk
+        first = cost.step(decodes, scheduler.context, prefill, pairs)
+        growth = cost.context_s * decodes + cost.attention_s * more_pairs
+        if steps > 1 and under_way and not waiting:
+            steps = min(steps, _steps_until(under_way[0][0] - now, first, growth, cost.lookahead))
+
+        mean = first + growth * (steps - 1) / 2
+        now += mean * steps
+        chosen_at = now - cost.lookahead * (first + growth * (steps - 1))
+        busy += mean * steps
+        if prefill:
+            prefill_busy += mean * steps
+        gaps.append(mean)
+        gap_counts.append(decodes * steps)
+
+        prefilled, finished = scheduler.advance(steps)
+        emitted += decodes * steps + len(prefilled)
+        for request in prefilled:
+            if not first_token[request.index]:
+                first_token[request.index] = now
+        for request in finished:
+            last_token[request.index] = now
+            progress.append((now, emitted))
+            client.send_next(now)
+
+    sent = np.array(client.sent)
+    ttft, e2e = np.array(first_token) - sent, np.array(last_token) - sent
+    later_tokens = np.asarray(job.output_tokens) - 1.0
+    return Forecast(
+        sent=sent,
+        ttft=ttft,
+        e2e=e2e,
+        tpot=(e2e - ttft) / np.where(later_tokens, later_tokens, np.nan),
+        gaps=np.array(gaps),
+        gap_counts=np.array(gap_counts),
+        duration_s=now,
+        overall_tokens_per_s=emitted / now,
+        steady_tokens_per_s=_steady_rate(progress, job.concurrency),
+        preemptions=scheduler.preemptions,
+        peak_kv_use=min(1.0, scheduler.peak_used / limits.kv_tokens) if limits.kv_tokens else 0.0,
+        prefill_share=prefill_busy / busy,
+    )
+
+
+def _requests(job: Job) -> list[Request]:
+    requests = [
+        Request(index, int(prompt), int(prompt + output))
+        for index, (prompt, output) in enumerate(zip(job.prompt_tokens, job.output_tokens, strict=True))
+    ]
+    if job.prefixes is not None:
+        groups: defaultdict[int, Prefix] = defaultdict(Prefix)
+        for request, (group, shared) in zip(requests, job.prefixes, strict=True):
+            if shared:
+                # The last prompt token is always computed, since the first output comes from it.
+                request.prefix, request.shared = groups[group], min(int(shared), request.prompt - 1)
+    return requests
+
+
+def _steps_until(wait: float, first: float, growth: float, lookahead: float) -> int:
+    """How many steps run before a batch is chosen that is `wait` seconds or more from now."""
+    # After 1 + n steps that choice lies at: first * (1 - lookahead) + linear * n + growth / 2 * n ** 2
+    left = wait - first * (1 - lookahead)
+    if left <= 0:
+        return 1
+    linear = first + growth * (0.5 - lookahead)
+    return 1 + math.ceil(2 * left / (linear + math.sqrt(linear * linear + 2 * growth * left)))
+
+
+def _steady_rate(progress: list[tuple[float, int]], concurrency: int | None) -> float | None:
+    """Tokens a second from the first finish until the first finish that no new request replaces."""
+    if concurrency is None or len(progress) < 2 * concurrency:
+        return None
+    (opens, before), (closes, until) = progress[0], progress[-concurrency]
+    if closes - opens < 0.1 * progress[-1][0]:
+        return None
+    return (until - before) / (closes - opens)
