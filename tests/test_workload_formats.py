@@ -267,6 +267,8 @@ def test_format_overrides_detection(load):
     [
         ({"question": "a"}, {}, "line 1: .*'question'.*--template '{question}'"),
         ({"text": "a"}, {"template": "{topic}"}, "line 1: the template names {topic}.*'text'.*{{topic}}"),
+        ({"prompt": "a", "text": "b"}, {}, "both `prompt` and `text`.*--template"),
+        ({"data": [{"text": "a"}]}, {}, "If 'data' holds the rows"),
         ({"text": "a"}, {"template": "Summarise:"}, "names no field"),
         ({"input_length": 5}, {"template": "{text}"}, "only lengths.*Drop --template"),
         ({"text": "a"}, {"format": "xml"}, "Use one of: .*sharegpt"),

@@ -67,6 +67,8 @@ class Parser:
         draft = format.read(row)
         if self._template:
             self._template.apply(draft, row)
+        elif format is plain.FORMAT:
+            plain.require_one_text(row)
         size = _size(draft)
         output = draft.output_tokens
         if output is None and draft.answer:
@@ -95,10 +97,8 @@ class Parser:
             )
         if self._template:
             return plain.FORMAT
-        example = next((name for name, value in row.fields.items() if isinstance(value, str)), "field")
         raise Broken(
-            f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}",
-            f"Name the field that holds the prompt, as in --template {quote('{' + example + '}')}.",
+            f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}", _way_out(row)
         )
 
     def _detect(self, row: Row) -> Format | None:
@@ -114,6 +114,13 @@ class Parser:
             candidates = [self._forced] if self._forced else FORMATS
             self._formats[names] = next((format for format in candidates if format.matches(row)), None)
         return self._formats[names]
+
+
+def _way_out(row: Row) -> str:
+    name, value = max(row.fields.items(), key=lambda field: len(str(field[1])), default=("field", ""))
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return f"If {quote(name)} holds the rows, save that list alone; if it is a chat, call it `messages`."
+    return f"Name the field that holds the prompt, as in --template {quote('{' + name + '}')}."
 
 
 def _row(raw: Raw, in_recording: bool) -> Row:

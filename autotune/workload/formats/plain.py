@@ -2,7 +2,7 @@
 
 from autotune.workload import messages
 from autotune.workload.formats.common import complete
-from autotune.workload.row import Draft, Format, Row
+from autotune.workload.row import Draft, Format, Row, Unreadable
 
 
 def read(row: Row) -> Draft:
@@ -13,6 +13,16 @@ def read(row: Row) -> Draft:
     # Beside bare text, a column called `n` numbers the rows; it does not ask for that many answers.
     draft.params.pop("n", None)
     return draft
+
+
+def require_one_text(row: Row) -> None:
+    """Beside a `prompt`, `text` may be the document to work on or the answer that it got."""
+    prompt, text = row.get("prompt"), row.get("text")
+    if prompt and text and prompt != text:
+        raise Unreadable(
+            "it has both `prompt` and `text`",
+            "Say what to send, as in --template '{prompt}' or '{prompt} {text}'.",
+        )
 
 
 FORMAT = Format("plain", (("text", "prompt"),), read)
