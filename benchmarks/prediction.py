@@ -44,8 +44,6 @@ FIGURES = {
     "p95_ttft_ms": ("ttft.p95", 1000),
     "p50_tpot_ms": ("tpot.p50", 1000),
     "p95_tpot_ms": ("tpot.p95", 1000),
-    "p50_itl_ms": ("itl.p50", 1000),
-    "p99_itl_ms": ("itl.p99", 1000),
     "p50_e2el_ms": ("e2e.p50", 1000),
     "p95_e2el_ms": ("e2e.p95", 1000),
 }

@@ -1,6 +1,7 @@
 """How long the engine takes for one step, and for a request to reach it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import astuple, dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,14 @@ class StepCost:
     """Likewise for each of its prompt tokens: the tokenizer."""
     lookahead: float = 0.0
     """How many steps ahead a batch is chosen: 1 with asynchronous scheduling, 0 without."""
+
+    def __post_init__(self) -> None:
+        if not all(0 <= term < math.inf for term in astuple(self)):
+            raise ValueError("Every term of a step's cost must be finite and not negative.")
+        if not self.base_s + self.token_s:
+            raise ValueError("A step must take some time.")
+        if self.lookahead > 1:
+            raise ValueError(f"The lookahead is at most one step, not {self.lookahead}.")
 
     def step(self, decodes: int, context: int, prefill: int, pairs: float) -> float:
         """Linear in `context` and `pairs`, which lets a run of like steps be summed in closed form."""

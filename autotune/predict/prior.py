@@ -19,6 +19,7 @@ class Belief(NamedTuple):
     typical: float
     factor: float
     """One standard deviation, as a factor either way."""
+    most: float = math.inf
 
 
 # Each term follows the one that it is relative to.
@@ -40,9 +41,13 @@ BELIEFS = {
     "intake_s": Belief(None, 0.01, 4),
     # A tokenizer reads some 300,000 tokens a second.
     "intake_token_s": Belief(None, 3e-6, 4),
-    "lookahead": Belief(None, 0.5, 2.5),
+    "lookahead": Belief(None, 0.5, 2.5, most=1),
 }
 WIDTHS = np.log([belief.factor for belief in BELIEFS.values()])
+CEILINGS = np.log([belief.most / belief.typical for belief in BELIEFS.values()])
+SCALE = list(BELIEFS).index("base_s")
+"""The offset that scales every term of a step alike."""
+EXPERTS = list(BELIEFS).index("experts_s")
 
 
 def cost_at(offsets: Floats) -> StepCost:
@@ -50,7 +55,7 @@ def cost_at(offsets: Floats) -> StepCost:
     terms: dict[str, float] = {}
     for (name, belief), offset in zip(BELIEFS.items(), offsets, strict=True):
         unit = terms[belief.relative_to] if belief.relative_to else 1.0
-        terms[name] = unit * belief.typical * math.exp(offset)
+        terms[name] = min(unit * belief.typical * math.exp(offset), belief.most)
     return StepCost(**terms)
 
 

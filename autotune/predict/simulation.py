@@ -39,8 +39,6 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
     under_way, waiting = client.under_way, scheduler.waiting
     first_token, last_token = [0.0] * len(client.sent), [0.0] * len(client.sent)
     progress: list[tuple[float, int]] = []  # the time and the tokens so far, at each finish
-    gaps: list[float] = []
-    gap_counts: list[int] = []
     now = chosen_at = busy = prefill_busy = 0.0
     emitted = 0
 
@@ -64,14 +62,12 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
         if steps > 1 and under_way and not waiting:
             steps = min(steps, _steps_until(under_way[0][0] - now, first, growth, cost.lookahead))
 
-        mean = first + growth * (steps - 1) / 2
-        now += mean * steps
+        elapsed = steps * (first + growth * (steps - 1) / 2)
+        now += elapsed
         chosen_at = now - cost.lookahead * (first + growth * (steps - 1))
-        busy += mean * steps
+        busy += elapsed
         if prefill:
-            prefill_busy += mean * steps
-        gaps.append(mean)
-        gap_counts.append(decodes * steps)
+            prefill_busy += elapsed
 
         prefilled, finished = scheduler.advance(steps)
         emitted += decodes * steps + len(prefilled)
@@ -91,8 +87,6 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
         ttft=ttft,
         e2e=e2e,
         tpot=(e2e - ttft) / np.where(later_tokens, later_tokens, np.nan),
-        gaps=np.array(gaps),
-        gap_counts=np.array(gap_counts),
         duration_s=now,
         overall_tokens_per_s=emitted / now,
         steady_tokens_per_s=_steady_rate(progress, job.concurrency),
