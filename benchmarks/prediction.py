@@ -127,9 +127,7 @@ def score(rows: list[Row]) -> bool:
         if not errors:
             sys.exit(f"No test row has a value for {column}.")
         median, p90 = np.percentile(errors, (50, 90))
-        print(
-            f"{column:<13} median error {median:.1%} (target {target:.0%}), p90 {p90:.1%}, {len(errors)} runs"
-        )
+        print(f"{column:<13} median error {median:.1%} (target {target:.0%}), p90 {p90:.1%}, {len(errors)} runs")
         met &= bool(median <= target)
     return met
 
@@ -166,9 +164,7 @@ def speed() -> bool:
         trial = Job(job.prompt_tokens[:32], job.output_tokens[:32], concurrency=int(2 ** rng.integers(6)))
         limits = Limits(int(2 ** rng.integers(2, 7)), int(2 ** rng.integers(8, 14)))
         forecast = simulate(trial, limits, cost)
-        figures = {
-            name: (forecast.figure(name) or 0) * rng.lognormal(0, 0.03) for name, _ in FIGURES.values()
-        }
+        figures = {name: (forecast.figure(name) or 0) * rng.lognormal(0, 0.03) for name, _ in FIGURES.values()}
         observations.append(Observation(trial, limits, figures))
     took = seconds(partial(fit, observations, fit(observations[:-1])), 3)
     print(f"refit of 40 trials of 32 requests {took:.2f} s (target {REFIT_TARGET_S:.0f})")

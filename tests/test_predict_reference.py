@@ -19,6 +19,7 @@ class Item:
     group: int
     shared: int
     sent: float = math.inf
+    ready: float = math.inf
     computed: int = 0
     decoding: bool = False
     stamps: list[float] = field(default_factory=list)
@@ -43,7 +44,7 @@ class Reference:
         self.running: list[Item] = []
         self.held: dict[int, int] = {}
         self.cached: dict[int, int] = {}
-        self.now = self.chosen_at = self.busy = self.prefill_busy = 0.0
+        self.now = self.chosen_at = self.tokenized = self.busy = self.prefill_busy = 0.0
         self.preemptions = self.peak = 0
         for _ in range(job.concurrency or count):
             self.send()
@@ -55,16 +56,14 @@ class Reference:
         if self.unsent:
             item = self.unsent.pop(0)
             item.sent = max(item.due, self.now)
+            self.tokenized = max(self.tokenized, item.sent) + self.cost.intake_token_s * item.prompt
+            item.ready = self.tokenized + self.cost.intake_s
             self.under_way.append(item)
 
-    def ready(self, item: Item) -> float:
-        return item.sent + (self.cost.intake_s + self.cost.intake_token_s * item.prompt)
-
     def receive(self) -> None:
-        self.under_way.sort(key=lambda item: (self.ready(item), self.items.index(item)))
         if not self.waiting and not self.running:
-            self.now = self.chosen_at = max(self.now, self.ready(self.under_way[0]))
-        while self.under_way and self.ready(self.under_way[0]) <= self.chosen_at:
+            self.now = self.chosen_at = max(self.now, self.under_way[0].ready)
+        while self.under_way and self.under_way[0].ready <= self.chosen_at:
             self.waiting.append(self.under_way.pop(0))
 
     def room(self, items: list[Item]) -> int:

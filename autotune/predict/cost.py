@@ -27,7 +27,7 @@ class StepCost:
     intake_s: float = 0.0
     """Each request, before the scheduler sees it: HTTP and the chat template. Does not hold up the engine."""
     intake_token_s: float = 0.0
-    """Likewise for each of its prompt tokens: the tokenizer."""
+    """Each of its prompt tokens, in a tokenizer that takes one request at a time."""
     lookahead: float = 0.0
     """How many steps ahead a batch is chosen: 1 with asynchronous scheduling, 0 without."""
 

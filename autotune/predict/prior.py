@@ -41,7 +41,7 @@ BELIEFS = {
     "intake_s": Belief(None, 0.01, 4),
     # A tokenizer reads some 300,000 tokens a second.
     "intake_token_s": Belief(None, 3e-6, 4),
-    "lookahead": Belief(None, 0.5, 2.5, most=1),
+    "lookahead": Belief(None, 0.5, 2.5, most=1.0),
 }
 WIDTHS = np.log([belief.factor for belief in BELIEFS.values()])
 CEILINGS = np.log([belief.most / belief.typical for belief in BELIEFS.values()])

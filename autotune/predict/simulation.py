@@ -1,8 +1,7 @@
 """Plays a job through the scheduler: the client, the clock and the timings."""
 
 import math
-from collections import defaultdict
-from heapq import heappop, heappush
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -21,17 +20,18 @@ class _Client:
         count = len(self.requests)
         self.sent = [0.0] * count if job.arrivals is None else [float(time) for time in job.arrivals]
         self.unsent = sorted(range(count), key=self.sent.__getitem__)[::-1]
-        self.under_way: list[tuple[float, int]] = []  # a heap of (when it reaches the scheduler, index)
+        self.under_way: deque[tuple[float, Request]] = deque()  # each with when it reaches the scheduler
+        self.tokenized = 0.0
         for _ in range(min(job.concurrency or count, count)):
             self.send_next(0.0)
 
     def send_next(self, now: float) -> None:
         if self.unsent:
             index = self.unsent.pop()
-            if self.sent[index] < now:
-                self.sent[index] = now
-            intake = self.cost.intake_s + self.cost.intake_token_s * self.requests[index].prompt
-            heappush(self.under_way, (self.sent[index] + intake, index))
+            request = self.requests[index]
+            sent = self.sent[index] = max(self.sent[index], now)
+            self.tokenized = max(self.tokenized, sent) + self.cost.intake_token_s * request.prompt
+            self.under_way.append((self.tokenized + self.cost.intake_s, request))
 
 
 def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
@@ -46,7 +46,7 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
         if not waiting and not scheduler.running:
             now = chosen_at = max(now, under_way[0][0])
         while under_way and under_way[0][0] <= chosen_at:
-            waiting.append(client.requests[heappop(under_way)[1]])
+            waiting.append(under_way.popleft()[1])
         steps = scheduler.schedule()
 
         # The batch keeps its shape while its contexts grow, so each step takes a constant more than the last.
