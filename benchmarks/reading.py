@@ -62,9 +62,7 @@ def azure(rows: int) -> Iterator[str]:
         yield f"{moment:%Y-%m-%d %H:%M:%S.%f}0,{rng.randint(1, 4000)},{rng.randint(1, 600)}\r\n"
 
 
-KINDS: dict[str, Callable[[int], Iterator[str]]] = {
-    kind.__name__: kind for kind in (plain, sharegpt, mooncake, azure)
-}
+KINDS: dict[str, Callable[[int], Iterator[str]]] = {kind.__name__: kind for kind in (plain, sharegpt, mooncake, azure)}
 
 
 def measure(path: Path) -> dict[str, float]:
@@ -96,9 +94,7 @@ def main() -> int:
             with tempfile.NamedTemporaryFile("w", newline="") as file:
                 file.writelines(KINDS[kind](rows))
                 file.flush()
-                result = json.loads(
-                    subprocess.check_output([sys.executable, __file__, "--measure", file.name])
-                )
+                result = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", file.name]))
                 costs.append(result["read_s"] / rows * 1e6)
                 print(
                     f"{kind:<9}{rows:>10,}{file.tell() / 1e6:>9.0f}{result['read_s']:>8.1f}{costs[-1]:>10.1f}"

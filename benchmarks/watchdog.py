@@ -164,9 +164,7 @@ def _cpu_seconds(folder: Path) -> float:
 def _speed(run: Run) -> float:
     """GiB a second over the last 200 MiB."""
     last = run.records[-1]
-    first = next(
-        (r for r in reversed(run.records) if r.available > last.available + 200 * MIB), run.records[0]
-    )
+    first = next((r for r in reversed(run.records) if r.available > last.available + 200 * MIB), run.records[0])
     return (first.available - last.available) / GIB / (last.time - first.time)
 
 
@@ -175,9 +173,7 @@ def _spread(values: list[float], digits: int) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=100, help="hog runs, and as many healthy ones")
     parser.add_argument("--seconds", type=float, default=20, help="length of each measurement of cost")
     options = parser.parse_args()
@@ -204,9 +200,7 @@ def main() -> int:
         if each.disturbed or each.tripped != (each.kind in SPEEDS):
             moved = f"other processes moved {each.disturbance / MIB:.0f} MiB"
             print(f"{'Disturbed' if each.disturbed else 'Wrong'}: {each.kind}; {moved}. {each.ending.reason}")
-    print(
-        f"{'Every target was met' if all(met) else 'A target was missed'} ({time.monotonic() - start:.0f} s)."
-    )
+    print(f"{'Every target was met' if all(met) else 'A target was missed'} ({time.monotonic() - start:.0f} s).")
     return 0 if all(met) else 1
 
 

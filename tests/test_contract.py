@@ -259,9 +259,7 @@ def test_a_chat_stream_is_role_then_tokens_then_usage(server):
     )
     assert role["choices"][0]["delta"] == {"role": "assistant", "content": ""}
     assert tokens[0]["choices"][0]["delta"]["content"]
-    assert [chunk["choices"][0]["finish_reason"] for chunk in tokens] == [None] * (len(tokens) - 1) + [
-        "length"
-    ]
+    assert [chunk["choices"][0]["finish_reason"] for chunk in tokens] == [None] * (len(tokens) - 1) + ["length"]
     assert usage["choices"] == []
     assert usage["usage"]["completion_tokens"] == 4
 
@@ -308,9 +306,7 @@ def test_a_request_that_cannot_be_served_gets_400_before_any_stream(server, body
         assert message in json.load(response)["error"]["message"]
 
 
-@pytest.mark.parametrize(
-    ("path", "content"), [(CHAT, {"messages": HELLO}), (TEXT, {"prompt": "雨の日, 2 km"})]
-)
+@pytest.mark.parametrize(("path", "content"), [(CHAT, {"messages": HELLO}), (TEXT, {"prompt": "雨の日, 2 km"})])
 def test_tokenize_counts_what_the_usage_reports(server, path, content):
     counted = server.ask("/tokenize", **content)
     assert counted["count"] == len(counted["tokens"])
@@ -325,9 +321,7 @@ def test_a_common_word_is_one_token_even_beyond_the_context(server):
 def test_counters_follow_the_requests(server):
     before = server.metrics()
     server.ask(TEXT, prompt=words(10), max_tokens=3, ignore_eos=True)
-    assert eventually(
-        lambda: server.metrics()["request_success_total"] == before["request_success_total"] + 1
-    )
+    assert eventually(lambda: server.metrics()["request_success_total"] == before["request_success_total"] + 1)
     after = server.metrics()
     assert after["prompt_tokens_total"] - before["prompt_tokens_total"] == 10
     assert after["prefix_cache_queries_total"] - before["prefix_cache_queries_total"] == 10

@@ -16,9 +16,7 @@ def inspect(tmp_path):
     def inspect(content, *arguments, **environment):
         (tmp_path / "workload").write_text(content)
         command = [sys.executable, "-m", "autotune", "inspect", tmp_path / "workload", *arguments]
-        return subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | environment, check=False
-        )
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
 
     return inspect
 

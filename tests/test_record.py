@@ -159,9 +159,7 @@ def chat(client, model="m", **more):
 
 
 def post(base_url, data):
-    request = urllib.request.Request(
-        f"{base_url}chat/completions", data, {"Content-Type": "application/json"}
-    )
+    request = urllib.request.Request(f"{base_url}chat/completions", data, {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         return response.read()
 
@@ -177,11 +175,7 @@ def test_calls_become_a_private_timed_workload_that_survives_a_kill(upstream, ou
         time.sleep(0.2)
         chunks = list(chat(client, stream=True))
         client.completions.create(model="m", prompt="Once")
-        list(
-            client.responses.create(
-                model="m", input="Hi", stream=True, tools=[{"type": "mcp", "authorization": KEY}]
-            )
-        )
+        list(client.responses.create(model="m", input="Hi", stream=True, tools=[{"type": "mcp", "authorization": KEY}]))
         listed = client.models.list(extra_query={"a": "b/c"}).data[0].id
         process.kill()
         assert KEY not in process.stderr.read()
@@ -300,9 +294,7 @@ def test_refuses_a_foreign_file_and_a_busy_port(upstream, out):
             ((), "is not a recording"),
             (("--port", str(busy.getsockname()[1])), "another --port"),
         ):
-            result = subprocess.run(
-                command(upstream.url, out, *options), capture_output=True, text=True, timeout=60
-            )
+            result = subprocess.run(command(upstream.url, out, *options), capture_output=True, text=True, timeout=60)
             assert (result.returncode, words in result.stderr) == (2, True)
     assert out.read_text() == "notes\n"
 

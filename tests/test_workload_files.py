@@ -196,9 +196,7 @@ def test_paths_that_are_not_files(tmp_path):
 @pytest.mark.parametrize("start", ['{"text": "', '[{"text": "', 'id,text\n1,"'])
 def test_a_row_past_the_size_limit_is_refused_without_reading_on(load, start):
     block = ("a" * 1023 + ("\n" if "," in start else "a")) * 2**10
-    endless = (
-        gzip.compress(start.encode()) + gzip.compress(block.encode()) * (MAX_ROW // 2**20 + 8) + b"damage"
-    )
+    endless = gzip.compress(start.encode()) + gzip.compress(block.encode()) * (MAX_ROW // 2**20 + 8) + b"damage"
     with pytest.raises(InputError, match="longer than the limit of 32 MiB"):
         load(endless, strict=False)
 

@@ -39,9 +39,7 @@ def load(tmp_path):
 def test_text_prompt_and_messages_mix_in_one_file(load):
     workload, requests = load([{"text": "a"}, {"prompt": "b", "output_tokens": 7}, {"messages": [user("c")]}])
     assert [r.messages for r in requests] == [[user("a")], [user("b")], [user("c")]]
-    assert [(r.line, r.index, r.prompt, r.arrival) for r in requests] == [
-        (i + 1, i, None, None) for i in range(3)
-    ]
+    assert [(r.line, r.index, r.prompt, r.arrival) for r in requests] == [(i + 1, i, None, None) for i in range(3)]
     assert list(workload.output_tokens) == [-1, 7, -1]
     assert (workload.format, workload.timed, workload.span_s) == ("chat+plain", False, None)
 

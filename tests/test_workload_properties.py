@@ -17,18 +17,14 @@ from autotune.workload.containers import json_values
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
 )
-CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0\r\ufeff") | st.sampled_from(
-    '",;\t\n\u2028[]{}\\'
-)
+CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0\r\ufeff") | st.sampled_from('",;\t\n\u2028[]{}\\')
 TEXTS = st.lists(st.text(CHARACTERS, min_size=1, max_size=30).filter(str.strip), min_size=1, max_size=6)
 NAMES = st.sampled_from(
     """text prompt messages role content type conversations from value instruction input output turns
     custom_id url body timestamp input_length hash_ids ContextTokens startTime status recorded_at tools
     output_tokens max_tokens temperature n tool_calls extra_body model_parameters system format""".split()  # noqa: SIM905
 )
-WORDS = st.sampled_from(
-    ["user", "assistant", "tool", "success", "/v1/responses", "function_call", "[]", "1/2/24"]
-)
+WORDS = st.sampled_from(["user", "assistant", "tool", "success", "/v1/responses", "function_call", "[]", "1/2/24"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),

@@ -25,10 +25,7 @@ def skewed(load):
     """Long-tailed lengths, sorted so that no stretch of the file is typical."""
     rng = np.random.default_rng(0)
     inputs, outputs = np.sort(rng.lognormal(6, 1, 3000)), rng.lognormal(4, 1, 3000)
-    return load(
-        {"input_tokens": int(i) + 1, "output_tokens": int(o) + 1}
-        for i, o in zip(inputs, outputs, strict=True)
-    )
+    return load({"input_tokens": int(i) + 1, "output_tokens": int(o) + 1} for i, o in zip(inputs, outputs, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +34,7 @@ def traffic(load):
     rng = np.random.default_rng(0)
     gaps = np.concatenate([rng.exponential(5, 300), rng.gamma(0.25, 0.8, 2700)])
     gaps[2900] = 30_000
-    return load(
-        {"arrival": time, "input_tokens": 900 if i < 300 else 300} for i, time in enumerate(np.cumsum(gaps))
-    )
+    return load({"arrival": time, "input_tokens": 900 if i < 300 else 300} for i, time in enumerate(np.cumsum(gaps)))
 
 
 def indices(requests):

@@ -54,9 +54,7 @@ SILENT_SECONDS = 10
 # Before the command starts nothing is at risk, and Python may be loading from a slow disk.
 STARTING_SECONDS = 120
 
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); from watchdog.main import main; main(int(sys.argv[2]))"
-)
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from watchdog.main import main; main(int(sys.argv[2]))"
 
 Cause = Literal["exited", "stopped", "tripped", "lost"]
 
@@ -114,9 +112,7 @@ class Guarded:
     def __enter__(self) -> Self:
         launch = {
             "argv": [_carry(word) for word in self._argv],
-            "env": {
-                _carry(k): _carry(v) for k, v in (os.environ if self._env is None else self._env).items()
-            },
+            "env": {_carry(k): _carry(v) for k, v in (os.environ if self._env is None else self._env).items()},
             "floor": self._floor,
             "mark": _mark(self.identity),
             "owner": os.getpid(),

@@ -18,9 +18,7 @@ def parse(text: str) -> Any:
     except RecursionError:
         raise Broken(*TOO_DEEP) from None
     except ValueError as error:
-        raise Broken(
-            syntax_error(error), "Correct or remove that row; each must be one JSON object."
-        ) from None
+        raise Broken(syntax_error(error), "Correct or remove that row; each must be one JSON object.") from None
     if text.count("{") + text.count("[") > MAX_DEPTH:
         check_depth(value)
     return value

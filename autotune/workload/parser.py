@@ -97,9 +97,7 @@ class Parser:
             )
         if self._template:
             return plain.FORMAT
-        raise Broken(
-            f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}", _way_out(row)
-        )
+        raise Broken(f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}", _way_out(row))
 
     def _detect(self, row: Row) -> Format | None:
         # Tables give every row every column, so those with a value decide first.

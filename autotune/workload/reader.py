@@ -55,9 +55,7 @@ def read_workload(path: Path, options: ReadOptions = _DEFAULTS, *, strict: bool 
 def _nothing_to_send(path: Path, skipped: list[Skipped], unit: str) -> InputError:
     cause = f"{path} holds no requests"
     if skipped:
-        cause += (
-            f": {count(len(skipped), 'row')} skipped, {unit} {skipped[0].line} because {skipped[0].reason}"
-        )
+        cause += f": {count(len(skipped), 'row')} skipped, {unit} {skipped[0].line} because {skipped[0].reason}"
     return InputError(f"{cause}.", 'Give it one request a line, such as {"text": "Hello"}.')
 
 
@@ -90,9 +88,7 @@ class _Tally:
         if parsed.output_tokens and draft.output_tokens is None:
             self.outputs_estimated = True
         if draft.messages is not None:
-            self.prefixes.add_text(
-                "".join(messages.pieces(draft.messages, draft.params.get("tools"))).encode()
-            )
+            self.prefixes.add_text("".join(messages.pieces(draft.messages, draft.params.get("tools"))).encode())
         elif draft.prompt is not None:
             self.prefixes.add_text(draft.prompt.encode())
         else:

@@ -44,9 +44,7 @@ def _draw_runs(
     kin: Indices, starts: Indices, n: int, sizes: Indices, outputs: Indices, rng: np.random.Generator
 ) -> Indices:
     lengths = np.diff(starts, append=len(kin))
-    mean_sizes, mean_outputs = (
-        np.add.reduceat(values[kin], starts) // lengths for values in (sizes, outputs)
-    )
+    mean_sizes, mean_outputs = (np.add.reduceat(values[kin], starts) // lengths for values in (sizes, outputs))
     count = int(np.ceil(n / lengths.mean()))
     while lengths[runs := _draw(mean_sizes, mean_outputs, min(count, len(starts)), rng)].sum() < n:
         count += 1 + count // 20

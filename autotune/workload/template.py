@@ -31,9 +31,7 @@ class Template:
             draft.prompt = self._fill(row, draft.prompt)
             return
         if draft.messages is None:
-            raise Unreadable(
-                "it holds only lengths, so there is no text for the template", "Drop --template."
-            )
+            raise Unreadable("it holds only lengths, so there is no text for the template", "Drop --template.")
         last = last_user_turn(draft.messages)
         if last is None:
             raise NoRequest("the conversation has no user turn")

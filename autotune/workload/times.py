@@ -75,9 +75,7 @@ class Clock:
         readings = [np.frombuffer(times) for times in (self._day_first, self._month_first)]
         readings = [np.round(times - times.min(), 6) for times in readings if not np.isnan(times).any()]
         if not readings:
-            raise Unreadable(
-                "some dates have the day first and others the month", "Write them as 2024-12-31."
-            )
+            raise Unreadable("some dates have the day first and others the month", "Write them as 2024-12-31.")
         if not np.array_equal(readings[0], readings[-1]):
             raise Unreadable(
                 f"dates such as {self._doubt} could have the day or the month first",
@@ -155,9 +153,7 @@ def _date(text: str) -> tuple[float, float]:
             hour = hour % 12 + (12 if clock["half"].lower() == "p" else 0)
         seconds = hour * 3600 + minute * 60 + round(second, 6)
         if clock["sign"]:
-            seconds -= int(clock["sign"] + "1") * (
-                int(clock["zone_h"]) * 3600 + int(clock["zone_m"] or 0) * 60
-            )
+            seconds -= int(clock["sign"] + "1") * (int(clock["zone_h"]) * 3600 + int(clock["zone_m"] or 0) * 60)
         text = f"{text[: clock.start()]} {text[clock.end() :]}"
     day_first, month_first = _midnight(text)
     return day_first + seconds, month_first + seconds

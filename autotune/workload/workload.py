@@ -72,9 +72,7 @@ class Workload:
         rng = np.random.default_rng(seed % 2**64)
         if self.arrivals is None:
             pool = np.flatnonzero(free)
-            return self.fetch(
-                sampling.stratified(pool, n, self.sizes, self.output_tokens, self._prefixes, rng)
-            )
+            return self.fetch(sampling.stratified(pool, n, self.sizes, self.output_tokens, self._prefixes, rng))
         indices, arrivals = sampling.window(free, n, self.arrivals, self.sizes, self.output_tokens, rng)
         return [
             replace(request, arrival=float(arrival))

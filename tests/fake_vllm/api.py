@@ -21,9 +21,7 @@ class Refusal(Exception):
 
 
 class Api:
-    def __init__(
-        self, config: Config, flags: dict, faults: Faults, scheduler: Scheduler, core: EngineCore
-    ) -> None:
+    def __init__(self, config: Config, flags: dict, faults: Faults, scheduler: Scheduler, core: EngineCore) -> None:
         self.scheduler = scheduler
         self.core = core
         self._config = config
@@ -34,11 +32,7 @@ class Api:
 
     def handle(self, request: Request, connection: Connection) -> None:
         accepted = [f"Bearer {key}" for key in self._flags["api-key"] or []]
-        if (
-            accepted
-            and request.path.startswith("/v1")
-            and request.headers.get("authorization") not in accepted
-        ):
+        if accepted and request.path.startswith("/v1") and request.headers.get("authorization") not in accepted:
             connection.respond(401, {"error": "Unauthorized"})
             return
         try:

@@ -49,10 +49,7 @@ def problem(flags: dict, config: Config) -> str | None:
     if active > seqs:
         return f"max_num_active_seqs ({active}) cannot be greater than max_num_seqs ({seqs})."
     if threshold > context:
-        return (
-            f"long_prefill_token_threshold ({threshold}) cannot be greater than "
-            f"the max_model_len ({context})."
-        )
+        return f"long_prefill_token_threshold ({threshold}) cannot be greater than the max_model_len ({context})."
     if capacity == 0:
         return "No available memory for the cache blocks."
     if capacity < context:

@@ -21,13 +21,9 @@ class _Layout(NamedTuple):
     reclaimable: tuple[bytes, ...]
 
 
-_V1 = _Layout(
-    ("memory.limit_in_bytes",), "memory.usage_in_bytes", (b"total_active_file", b"total_inactive_file")
-)
+_V1 = _Layout(("memory.limit_in_bytes",), "memory.usage_in_bytes", (b"total_active_file", b"total_inactive_file"))
 # Above memory.high the kernel throttles the whole cgroup, the watchdog included, so it is a limit too.
-_V2 = _Layout(
-    ("memory.max", "memory.high"), "memory.current", (b"active_file", b"inactive_file", b"slab_reclaimable")
-)
+_V2 = _Layout(("memory.max", "memory.high"), "memory.current", (b"active_file", b"inactive_file", b"slab_reclaimable"))
 
 
 class Cgroup:

@@ -59,9 +59,7 @@ def decide(samples: Sequence[Sample], floor: int) -> str | None:
     """The reason to stop the command now, or None."""
     now = samples[-1]
     if now.available < floor:
-        return (
-            f"Available memory was down to {_gib(now.available)}, under the floor of {_gib(floor, up=True)}."
-        )
+        return f"Available memory was down to {_gib(now.available)}, under the floor of {_gib(floor, up=True)}."
     for limit in now.limits:
         if limit.room < (kept := cgroup_floor(limit.size, floor)):
             return (

@@ -47,9 +47,7 @@ class Sampler:
             self._limited = [(cgroup, size) for cgroup in self._cgroups if (size := cgroup.size())]
         if now >= self._pressure_due:
             self._pressure_due = now + PRESSURE_INTERVAL
-            self._stalled = (
-                int(self._pressure.read().partition(b"full ")[2].partition(b"total=")[2] or 0) / 1e6
-            )
+            self._stalled = int(self._pressure.read().partition(b"full ")[2].partition(b"total=")[2] or 0) / 1e6
         swapped = (field(meminfo, b"SwapTotal:") or 0) - (field(meminfo, b"SwapFree:") or 0)
         limits = tuple([cgroup.measure(size) for cgroup, size in self._limited]) if self._limited else ()
         return Sample(now, _size(meminfo, b"MemAvailable:"), swapped * 1024, self._stalled, limits)

@@ -81,8 +81,7 @@ class Surveyor:
         self._settled &= present
         self.found &= present
         self._looks = {
-            segment: self._looks.get(segment) or [now + age for age in LOOK_AGES]
-            for segment in present - self._settled
+            segment: self._looks.get(segment) or [now + age for age in LOOK_AGES] for segment in present - self._settled
         }
         if not any(last or times[0] <= now for times in self._looks.values()):
             return

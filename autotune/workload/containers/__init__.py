@@ -52,9 +52,7 @@ def open_rows(path: Path, options: ReadOptions, knows: Knows) -> Iterator[Rows]:
     except Damaged as damage:
         raise located(path, damage.error, damage.line, damage.unit) from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(
-            f"{path} is a damaged or incomplete gzip file.", "Copy or download it again."
-        ) from None
+        raise InputError(f"{path} is a damaged or incomplete gzip file.", "Copy or download it again.") from None
     except UnicodeError:
         raise InputError(f"{path} is not in the encoding given.", "Correct or drop --encoding.") from None
     except OSError as error:
@@ -110,8 +108,7 @@ def _text_rows(stream: io.TextIOWrapper, path: Path, options: ReadOptions, knows
         wanted = "one that --template names" if options.template else "`text` or `prompt`"
         raise InputError(
             f"{path} looks like a table, but none of its columns ({listing(columns)}) is {wanted}.",
-            "Name the prompt's column, as in --template '{question}', or pass --format text if each "
-            "line is a prompt.",
+            "Name the prompt's column, as in --template '{question}', or pass --format text if each line is a prompt.",
         )
     return Rows("text", text.prompts(stream))
 

@@ -109,6 +109,4 @@ class _Scanner:
         return bool(more)
 
     def _damaged(self, cause: str) -> Damaged:
-        return Damaged(
-            self._place, cause, "Correct the JSON there; nothing after it can be read.", self._unit
-        )
+        return Damaged(self._place, cause, "Correct the JSON there; nothing after it can be read.", self._unit)

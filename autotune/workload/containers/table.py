@@ -36,18 +36,14 @@ def find_layout(head: str, knows: Knows, *, expected: bool) -> Layout | None:
     lines = head.split("\n", 2 * _LOOK_AHEAD)[: 2 * _LOOK_AHEAD]
     layouts = (layout for i, line in enumerate(lines[:_LOOK_AHEAD]) for layout in _readings(i + 1, line))
     known = [layout for layout in layouts if knows(layout.columns)]
-    return next(
-        (layout for layout in known if _fits(layout, lines)), known[0] if known and expected else None
-    )
+    return next((layout for layout in known if _fits(layout, lines)), known[0] if known and expected else None)
 
 
 def unknown_columns(head: str, *, expected: bool) -> list[str]:
     """The first line's cells, if a table is `expected` or they are single words above rows as wide."""
     lines = head.strip().split("\n", _LOOK_AHEAD)[:_LOOK_AHEAD]
     for layout in sorted(_readings(1, lines[0]), key=lambda layout: -len(layout.columns)):
-        named = not layout.padded and all(
-            re.fullmatch(r"[\w.\-]*", name, re.ASCII) for name in layout.columns
-        )
+        named = not layout.padded and all(re.fullmatch(r"[\w.\-]*", name, re.ASCII) for name in layout.columns)
         if expected or (named and len(lines) > 1 and len(layout.columns) > 1 and _fits(layout, lines)):
             return layout.columns
     return []
@@ -70,9 +66,7 @@ def _fits(layout: Layout, lines: list[str]) -> bool:
     widths: Counter[int] = Counter()
     below = io.StringIO("\n".join(lines[layout.header_line :]))
     with suppress(csv.Error):
-        widths.update(
-            len(row) for row in csv.reader(below, delimiter=layout.delimiter, skipinitialspace=True) if row
-        )
+        widths.update(len(row) for row in csv.reader(below, delimiter=layout.delimiter, skipinitialspace=True) if row)
     return 2 * widths[len(layout.columns)] >= widths.total()
 
 

@@ -101,6 +101,4 @@ def _runner(proxy: Proxy) -> web.AppRunner:
     silent = logging.getLogger(__name__)
     silent.disabled = True
     # Cancelling passes a client's hang-up on, so that the server stops generating for it.
-    return web.AppRunner(
-        app, access_log=None, logger=silent, handler_cancellation=True, shutdown_timeout=_GRACE_S
-    )
+    return web.AppRunner(app, access_log=None, logger=silent, handler_cancellation=True, shutdown_timeout=_GRACE_S)

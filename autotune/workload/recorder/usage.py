@@ -11,9 +11,7 @@ _EVENT = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 _TELLING = re.compile(rb'"usage"\s*:\s*\{|"error"\s*:\s*[{"]|"(?:type|object)"\s*:\s*"error"')
 """Quotes inside generated text are escaped, so only events that hold these fields are parsed."""
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*"')
-_DONE = re.compile(
-    rb'^data: ?\[DONE\]|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"', re.MULTILINE
-)
+_DONE = re.compile(rb'^data: ?\[DONE\]|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"', re.MULTILINE)
 
 
 def asking_for_usage(body: dict[str, Any]) -> dict[str, Any] | None:
