@@ -1,0 +1,109 @@
+"""A running server's side doors: health, metrics, models and the tokenizer."""
+
+import http.client
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+_NAMES = {
+    "num_requests_running": "running",
+    "num_requests_waiting": "waiting",
+    "kv_cache_usage_perc": "kv_use",
+    "num_preemptions_total": "preemptions",
+    "prompt_tokens_total": "prompt_tokens",
+    "generation_tokens_total": "output_tokens",
+    "prefix_cache_queries_total": "cache_queries",
+    "prefix_cache_hits_total": "cache_hits",
+}
+_WANTED = tuple(f"vllm:{name}{after}" for name in _NAMES for after in "{ ")
+
+
+@dataclass(frozen=True)
+class Counters:
+    running: float = 0
+    waiting: float = 0
+    kv_use: float = 0
+    preemptions: float = 0
+    prompt_tokens: float = 0
+    output_tokens: float = 0
+    cache_queries: float = 0
+    cache_hits: float = 0
+
+
+def parse_metrics(text: str) -> Counters | None:
+    """Sums over the server's engines, except KV use, which is that of the fullest."""
+    # Most of the page is histograms, and parsing them would take time from the replay.
+    lines = [line for line in text.splitlines() if line.startswith(_WANTED)]
+    totals: dict[str, float] = {}
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            name = _NAMES[sample.name.removeprefix("vllm:")]
+            before = totals.get(name, 0)
+            totals[name] = max(before, sample.value) if name == "kv_use" else before + sample.value
+    return Counters(**totals) if totals else None
+
+
+class _StayPut(urllib.request.HTTPRedirectHandler):
+    """A redirect would carry the API key to another host."""
+
+    def redirect_request(self, *args: object, **kwargs: object) -> None:
+        return None
+
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}), _StayPut)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """Ends in /v1."""
+    model: str = ""
+    api_key: str | None = field(default=None, repr=False)
+
+    def fetch(self, path: str, body: object = None, timeout: float = 5) -> tuple[int, bytes]:
+        """The status and content at a path from the server's root. Status 0 means no answer."""
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url.removesuffix("/v1") + path, data, headers)
+        try:
+            with _OPENER.open(request, timeout=timeout) as response:
+                return response.status, response.read()
+        except urllib.error.HTTPError as error:
+            error.close()
+            return error.code, b""
+        except (OSError, ValueError, http.client.HTTPException):
+            return 0, b""
+
+    def counters(self) -> Counters | None:
+        status, content = self.fetch("/metrics", timeout=2)
+        try:
+            return parse_metrics(content.decode(errors="replace")) if status == 200 else None
+        except ValueError:
+            return None
+
+    def models(self) -> list[dict[str, Any]]:
+        listed = self._json("/v1/models").get("data")
+        return [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
+
+    def context(self) -> int | None:
+        limits = (model.get("max_model_len") for model in self.models() if model.get("id") == self.model)
+        return next((limit for limit in limits if isinstance(limit, int)), None)
+
+    def count_tokens(self, body: dict[str, Any]) -> int | None:
+        """The prompt tokens of a request, or None if the server does not say."""
+        shown = {key: body[key] for key in ("messages", "prompt", "tools", "chat_template_kwargs") if key in body}
+        count = self._json("/tokenize", {"model": self.model, **shown}).get("count")
+        return count if isinstance(count, int) else None
+
+    def _json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        try:
+            answer = json.loads(self.fetch(path, body, timeout=60)[1])
+        except ValueError:
+            return {}
+        return answer if isinstance(answer, dict) else {}

@@ -1,0 +1,57 @@
+"""Combinations of flags that vLLM refuses, known without a launch."""
+
+from autotune.engine.command import ServeCommand
+from autotune.engine.model import ModelShape
+
+# Tuning these would let a setting win by doing less work, or would move the server.
+UNTUNABLE = {
+    "max-model-len": "vLLM cuts long answers silently, so a shorter context would win by doing less work",
+    "max-num-queued-reqs": "it would win by refusing requests",
+    "max-num-queued-tokens": "it would win by refusing requests",
+    "limit-mm-per-prompt": "it would win by refusing requests",
+    "model": "a study is about one model",
+    "served-model-name": "it does not affect speed",
+    "config": "it names a file of other flags",
+    "host": "trials always bind to loopback",
+    "port": "each trial takes a fresh port",
+    "api-key": "it does not affect speed",
+    "hf-token": "it does not affect speed",
+}
+LOSSY = ("kv-cache-dtype", "quantization", "dtype", "mamba-ssm-cache-dtype")
+
+
+def context_length(command: ServeCommand, shape: ModelShape | None) -> int | None:
+    """The longest request that the command serves, if that is known before a launch."""
+    given = command.number("max-model-len")
+    if given and given > 0:
+        return int(given)
+    return shape.context if shape and command.get("max-model-len") is None else None
+
+
+def gpus_used(command: ServeCommand) -> int:
+    tensor, pipeline, data = (
+        int(command.number(f"{kind}-parallel-size") or 1) for kind in ("tensor", "pipeline", "data")
+    )
+    return tensor * pipeline * data
+
+
+def why_invalid(command: ServeCommand, shape: ModelShape | None, gpus: int) -> str | None:
+    """One sentence on why the engine would not start. `gpus` is 0 where their number is unknown."""
+    seqs, tokens = command.number("max-num-seqs"), command.number("max-num-batched-tokens")
+    active, chunk = command.number("max-num-active-seqs"), command.number("long-prefill-token-threshold")
+    context = context_length(command, shape)
+    tensor = int(command.number("tensor-parallel-size") or 1)
+    if seqs and tokens and tokens < seqs:
+        return f"max-num-batched-tokens ({tokens}) is below max-num-seqs ({seqs})."
+    if seqs and active and active > seqs:
+        return f"max-num-active-seqs ({active}) is above max-num-seqs ({seqs})."
+    if command.get("enable-chunked-prefill") is False and tokens and context and tokens < context:
+        return f"Without chunked prefill, max-num-batched-tokens ({tokens}) must hold the context ({context})."
+    if chunk and context and chunk > context:
+        return f"long-prefill-token-threshold ({chunk}) is above the context ({context})."
+    if shape and shape.heads % tensor:
+        return f"The model's {shape.heads} attention heads do not divide by tensor-parallel-size {tensor}."
+    spread = command.get("distributed-executor-backend") == "ray" or command.get("nnodes")
+    if gpus and gpus_used(command) > gpus and not spread:
+        return f"The command needs {gpus_used(command)} GPUs, and {gpus} are visible."
+    return None
