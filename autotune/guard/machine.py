@@ -1,0 +1,82 @@
+"""The machine that an engine runs on: this one, or one described by name."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.guard.gpu import Gpu, read_gpus
+from autotune.guard.guarded import available_memory, cgroup_floor, cgroup_limits, default_floor, total_memory
+from autotune.guard.watchdog.cgroups import Limit
+from autotune.units import GIB, format_size, parse_size
+
+_INTEGRATED = re.compile(r"GB10\b|Thor|Orin|Xavier|Tegra")
+_ACCELERATORS = ("nvidia[0-9]*", "kfd", "dxg", "accel*", "neuron*", "dri/renderD*")
+
+
+@dataclass(frozen=True)
+class Machine:
+    total: int
+    available: int
+    unified: bool
+    """Whether the engine's weights and KV cache live in host RAM."""
+    processor: str
+    cores: int
+    gpus: tuple[Gpu, ...] = ()
+    cgroups: tuple[Limit, ...] = ()
+
+    @property
+    def hardware(self) -> str:
+        """What must stay the same for measurements to be comparable."""
+        names = [gpu.name for gpu in self.gpus]
+        gpus = [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
+        return ", ".join([*gpus, f"{self.cores} cores of {self.processor}", f"{self.total / GIB:.0f} GiB RAM"])
+
+    def room(self, floor: int) -> int:
+        """The host memory that an engine may take. A cgroup does not count what a GPU takes of it."""
+        limits = () if self.gpus else self.cgroups
+        return min([self.available - floor, *(each.room - cgroup_floor(each.size, floor) for each in limits)])
+
+    def floor(self, wanted: str | None) -> int:
+        return choose_floor(wanted, self.total, self.available)
+
+
+def choose_floor(wanted: str | None, total: int, available: int) -> int:
+    floor = default_floor(total) if wanted is None else parse_size(wanted, "--memory-floor")
+    if floor >= available:
+        raise InputError(
+            f"Only {format_size(available)} of memory is available, and the floor is {format_size(floor)}.",
+            "Stop other programs, such as a running vLLM, or lower --memory-floor.",
+        )
+    return floor
+
+
+def this_machine(engine_version: str, visible: str | None, unified: bool | None = None) -> Machine:
+    on_cpu = "cpu" in engine_version.partition("+")[2]
+    gpus = () if on_cpu else read_gpus(visible)
+    if unified is None:
+        integrated = any(_INTEGRATED.search(gpu.name) for gpu in gpus) or Path("/etc/nv_tegra_release").exists()
+        no_device = not gpus and not any(any(Path("/dev").glob(pattern)) for pattern in _ACCELERATORS)
+        unified = on_cpu or integrated or no_device
+    named = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = " ".join(named[1].split()) if named else platform.machine()
+    cores = len(os.sched_getaffinity(0))
+    return Machine(total_memory(), available_memory(), unified, processor, cores, gpus, cgroup_limits())
+
+
+def described_machine(text: str) -> Machine:
+    """`dgx-spark`, `h100`, or memory in the form `unified:128GiB` or `gpu:24GiB`; idle in each case."""
+    kind, _, size = text.strip().lower().replace(" ", "-").partition(":")
+    if kind in ("dgx-spark", "spark", "gb10"):
+        # An idle DGX Spark's operating system holds about 4 of its 121.7 GiB.
+        return Machine(int(121.7 * GIB), int(117.7 * GIB), True, "Arm", 20, (Gpu("NVIDIA GB10"),))
+    if kind == "unified" and size:
+        total = parse_size(size, "--machine")
+        return Machine(total, total - min(4 * GIB, total // 8), True, "a described processor", 8)
+    if kind == "h100" or (kind == "gpu" and size):
+        memory = parse_size(size, "--machine") if size else int(79.6 * GIB)
+        gpu = Gpu("NVIDIA H100" if kind == "h100" else "described GPU", memory, memory)
+        return Machine(512 * GIB, 500 * GIB, False, "a described processor", 32, (gpu,) * 8)
+    raise InputError(f"--machine {text!r} describes no machine.", "Use dgx-spark, h100, unified:64GiB or gpu:24GiB.")
