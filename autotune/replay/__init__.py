@@ -1,0 +1,1 @@
+"""Sends requests to a server and times them."""

@@ -1,0 +1,187 @@
+"""Turns a workload's requests into calls that make the engine do a fixed amount of work."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.engine.endpoint import Endpoint
+from autotune.errors import InputError
+from autotune.replay.filler import filler
+from autotune.workload import Request
+
+DEFAULT_MAX_TOKENS = 1024
+# These would end an answer early or multiply it, so passes would differ in their work.
+_CHANGES_LENGTH = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "n", "best_of")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One request's place in a pass, without its text, so that it can be stored."""
+
+    index: int
+    line: int
+    prompt_tokens: int
+    output_tokens: int | None
+    """None until a pilot has found it."""
+    arrival: float | None = None
+    words: int | None = None
+    """The length of the filler text, for a request that has no text of its own."""
+    raw: bool = False
+    """Whether the filler goes without a chat template, because that alone would be too long."""
+
+
+@dataclass(frozen=True)
+class Call:
+    slot: Slot
+    body: dict[str, Any]
+    exact: bool
+    """Whether an answer shorter than `max_tokens` is a failure."""
+    lap: int = 0
+    """How many times the pass has sent this request before. Each lap has a prefix cache of its own."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What the user says about answers, over what each request says."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    context: int | None = None
+
+    def bound(self, request: Request, slot: Slot) -> int:
+        bounds = [bound for bound in (request.max_tokens, self.max_tokens) if bound] or [DEFAULT_MAX_TOKENS]
+        return min(*bounds, self.context - slot.prompt_tokens) if self.context else min(bounds)
+
+
+def is_constrained(request: Request) -> bool:
+    """Whether a grammar ends the answer, which then cannot be held to a length."""
+    shape, choice = request.params.get("response_format"), request.params.get("tool_choice")
+    structured = isinstance(shape, dict) and shape.get("type") != "text"
+    return structured or choice not in (None, "none", "auto") or "structured_outputs" in request.params
+
+
+def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sampling) -> list[Call]:
+    """A call for each slot. One with no output length answers freely, up to a bound."""
+    by_index = {request.index: request for request in requests}
+    laps: Counter[int] = Counter()
+    calls = []
+    for slot in slots:
+        request = by_index[slot.index]
+        body = {**request.params, **_content(request, slot)}
+        if sampling.temperature is not None:
+            body["temperature"] = sampling.temperature
+        exact = slot.output_tokens is not None and not is_constrained(request)
+        if exact:
+            body = {key: value for key, value in body.items() if key not in _CHANGES_LENGTH}
+            body["ignore_eos"] = True
+        body.pop("n", None)
+        body["max_tokens"] = slot.output_tokens or sampling.bound(request, slot)
+        calls.append(Call(slot, body, exact, laps[slot.index]))
+        laps[slot.index] += 1
+    return calls
+
+
+def _content(request: Request, slot: Slot) -> dict[str, Any]:
+    if slot.words is None:
+        return {"prompt": request.prompt} if request.messages is None else {"messages": request.messages}
+    text = filler(request, slot.words)
+    return {"prompt": text} if slot.raw else {"messages": [{"role": "user", "content": text}]}
+
+
+def make_slots(
+    requests: Sequence[Request],
+    endpoint: Endpoint,
+    output_tokens: int | None,
+    tick: Callable[[], None] = lambda: None,
+) -> list[Slot]:
+    """Counts each prompt with the server's tokenizer, or estimates where it has none."""
+    probe = endpoint.count_tokens({"messages": [{"role": "user", "content": "time"}]})
+
+    def measure(request: Request) -> Slot:
+        wanted = output_tokens or request.output_tokens
+        slot = Slot(request.index, request.line, request.size, wanted, request.arrival)
+        if request.input_tokens is not None:
+            return _fit_filler(request, slot, endpoint, probe)
+        counted = probe and endpoint.count_tokens({**request.params, **_content(request, slot)})
+        return replace(slot, prompt_tokens=counted or request.size)
+
+    slots = []
+    pool = ThreadPoolExecutor(4)
+    try:
+        for slot in pool.map(measure, requests):
+            slots.append(slot)
+            tick()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return slots
+
+
+def _fit_filler(request: Request, slot: Slot, endpoint: Endpoint, shortest_chat: int | None) -> Slot:
+    target = slot.prompt_tokens
+    if shortest_chat is None:
+        return replace(slot, words=max(1, target))
+    raw = target < shortest_chat
+    words = max(1, target if raw else target - shortest_chat + 1)
+    for _ in range(8):
+        slot = replace(slot, words=words, raw=raw)
+        counted = endpoint.count_tokens(_content(request, slot)) or target
+        slot = replace(slot, prompt_tokens=counted)
+        step = round((target - counted) * min(1, words / counted)) or target - counted
+        if not step or words + step < 1:
+            break
+        words += step
+    return slot
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Slots that fit the context, and the lines of those that did not."""
+
+    slots: list[Slot]
+    too_long: list[int]
+    shortened: list[int]
+
+    def warnings(self, context: int | None) -> list[str]:
+        what = {
+            "too long for the context of {context} tokens, and left out": self.too_long,
+            "with answers cut to fit the context of {context} tokens, as vLLM would cut them": self.shortened,
+        }
+        return [
+            f"Requests {text.format(context=f'{context:,}')}: {len(lines)} ({_lines(lines)}). "
+            "Raise --max-model-len to serve them whole."
+            for text, lines in what.items()
+            if lines
+        ]
+
+
+def fit_to_context(slots: Sequence[Slot], context: int | None) -> Fit:
+    fitting, too_long, shortened = [], set(), set()
+    for slot in slots:
+        room = context - slot.prompt_tokens if context else None
+        if room is not None and room < 1:
+            too_long.add(slot.line)
+        elif room is not None and (slot.output_tokens or 0) > room:
+            shortened.add(slot.line)
+            fitting.append(replace(slot, output_tokens=room))
+        else:
+            fitting.append(slot)
+    return Fit(fitting, sorted(too_long), sorted(shortened))
+
+
+def too_long(context: int) -> InputError:
+    return InputError(
+        f"The workload's prompts are too long for the context of {context:,} tokens.",
+        "Raise --max-model-len.",
+    )
+
+
+def _lines(lines: list[int]) -> str:
+    more = ", ..." if len(lines) > 10 else ""
+    return ("line " if len(lines) == 1 else "lines ") + ", ".join(map(str, lines[:10])) + more
+
+
+def cycle(slots: Sequence[Slot], size: int) -> list[Slot]:
+    """The first `size` slots, going round again if there are too few."""
+    return [slots[position % len(slots)] for position in range(size)]

@@ -1,0 +1,210 @@
+"""One pass of calls against a server, through the openai client's raw stream."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import resource
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import httpx2
+import openai
+
+from autotune.engine.endpoint import Endpoint
+from autotune.errors import AutotuneError
+from autotune.replay.calls import Call
+from autotune.replay.load import Load
+from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
+from autotune.replay.stream import Stream, error_text, without_prompt
+
+# vLLM closes a connection after 5 idle seconds. Dropping it sooner avoids sending into one as it closes.
+_KEEP_ALIVE_S = 2
+
+
+@dataclass(frozen=True)
+class Pass:
+    timings: tuple[Timing, ...]
+    """Of the calls that were sent, in the order of the calls."""
+    metrics: Metrics
+
+
+def schedule(calls: Sequence[Call], load: Load) -> list[float] | None:
+    """When each call is due, or None if each waits for a free place."""
+    if load.kind == "speed":
+        first = calls[0].slot.arrival or 0
+        return [((call.slot.arrival or 0) - first) / load.level for call in calls]
+    if load.kind == "rate":
+        # Every pass draws the same gaps, scaled so that their mean is exactly the rate's.
+        draw = random.Random(0)
+        gaps = [draw.expovariate(1) for _ in calls[1:]]
+        return [
+            0.0,
+            *accumulate(gap * len(gaps) / total / load.level for total in [sum(gaps)] for gap in gaps),
+        ]
+    return None
+
+
+class Replay:
+    """Entering starts the pass on a thread of its own. Leaving cuts off whatever is still in flight.
+
+    `running_usage` asks for usage in every chunk, so that requests that are cut off still count their tokens.
+    """
+
+    def __init__(self, endpoint: Endpoint, calls: Sequence[Call], load: Load, running_usage: bool = False) -> None:
+        self.done = self.in_flight = self.reads = 0
+        self.first_error: Timing | None = None
+        self._endpoint, self._calls, self._load = endpoint, calls, load
+        self._stream_options = {"include_usage": True} | ({"continuous_usage_stats": True} if running_usage else {})
+        self._salt = secrets.token_hex(8)
+        self._results: dict[int, tuple[Timing, Sequence[float]]] = {}
+        self._peak = 0
+        self._start = self._cpu_s = 0.0
+        self._loop = asyncio.new_event_loop()
+        self._over = threading.Event()
+        self._crash: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        _allow_open_files(int(self._load.level) if self._load.kind == "concurrency" else 0)
+        self._task = self._loop.create_task(self._run())
+        threading.Thread(target=self._serve, name="replay", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed already.
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        self._over.wait(30)
+
+    def wait(self, timeout: float) -> bool:
+        return self._over.wait(timeout)
+
+    def result(self) -> Pass:
+        if self._crash:
+            raise self._crash
+        results = [result for _, result in sorted(self._results.items())]
+        timings = tuple(timing for timing, _ in results)
+        closed = self._load.kind == "concurrency"
+        whole = closed and len(timings) == len(self._calls)
+        steady = steady_rate(timings, [stamps for _, stamps in results], int(self._load.level)) if whole else None
+        return Pass(
+            timings,
+            summarise(timings, steady=steady, scheduled=not closed, peak_in_flight=self._peak, cpu_s=self._cpu_s),
+        )
+
+    def _serve(self) -> None:
+        # A full collection over the imported libraries stalls every stream for tens of milliseconds.
+        gc.freeze()
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop):
+                self._loop.run_until_complete(self._task)
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:
+            self._crash = error
+        finally:
+            gc.unfreeze()
+            self._over.set()
+
+    async def _run(self) -> None:
+        unlimited = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
+        async with openai.AsyncOpenAI(
+            base_url=self._endpoint.url,
+            api_key=self._endpoint.api_key or "none",
+            max_retries=0,
+            # A healthy burst can wait many minutes for a first token. Stalls are judged engine-wide.
+            timeout=None,
+            http_client=openai.DefaultAioHttpClient(limits=unlimited, trust_env=False, follow_redirects=False),
+        ) as client:
+            # The client imports and probes things on first use, which must not be timed.
+            self._chat = client.chat.completions.with_streaming_response
+            self._text = client.completions.with_streaming_response
+            with contextlib.suppress(openai.OpenAIError):
+                await client.get("/models", cast_to=httpx2.Response, options={"timeout": 5})
+            self._start, cpu = time.perf_counter(), time.thread_time()
+            try:
+                await self._dispatch()
+            finally:
+                self._cpu_s = time.thread_time() - cpu
+
+    async def _dispatch(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if (dues := schedule(self._calls, self._load)) is None:
+                waiting = iter(range(len(self._calls)))
+                for _ in range(min(int(self._load.level), len(self._calls))):
+                    tasks.create_task(self._keep_busy(waiting))
+                    await asyncio.sleep(0)
+                return
+            for position, due in enumerate(dues):
+                await asyncio.sleep(max(0, due - self._now()))
+                tasks.create_task(self._send(position, due))
+
+    async def _keep_busy(self, waiting: Iterator[int]) -> None:
+        for position in waiting:
+            await self._send(position, self._now())
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._start
+
+    async def _send(self, position: int, due: float) -> None:
+        call, stream = self._calls[position], Stream()
+        lag, error, cut_off = self._now() - due, None, True
+        self.in_flight += 1
+        self._peak = max(self._peak, self.in_flight)
+        try:
+            error, cut_off = await self._follow(call, stream), False
+        finally:
+            usage = stream.usage or {}
+            ended = stream.stamps[-1] if stream.stamps and not cut_off and not error else self._now()
+            timing = Timing(
+                line=call.slot.line,
+                due=due,
+                lag=max(0, lag),
+                ttft=stream.stamps[0] - due if stream.stamps else None,
+                e2e=ended - due,
+                prompt_tokens=usage.get("prompt_tokens", 0),
+                output_tokens=usage.get("completion_tokens", 0),
+                error=error and without_prompt(error, call.body),
+                cut_off=cut_off,
+            )
+            self._results[position] = timing, stream.stamps
+            self.first_error = self.first_error or (timing if error else None)
+            self.in_flight -= 1
+            self.done += 1
+
+    async def _follow(self, call: Call, stream: Stream) -> str | None:
+        """Reads the answer to its end, and returns what went wrong."""
+        # The whole body goes as an extra, which spares the client a slow walk through every message.
+        body = {**call.body, "stream_options": self._stream_options, "cache_salt": f"{self._salt}-{call.lap}"}
+        model, start, clock = self._endpoint.model, self._start, time.perf_counter
+        try:
+            request = (
+                self._chat.create(model=model, messages=[], stream=True, extra_body=body)
+                if "messages" in body
+                else self._text.create(model=model, prompt="", stream=True, extra_body=body)
+            )
+            async with request as response:
+                async for data in response.http_response.aiter_bytes():
+                    stream.feed(data, clock() - start)
+                    self.reads += 1
+        except openai.APIStatusError as error:
+            return f"HTTP {error.status_code}: {error_text(error.body)}"
+        except Exception as error:
+            # Transports raise many kinds of error for a connection that breaks.
+            cause = error.__cause__ or error
+            return f"the connection failed ({type(cause).__name__})"
+        return stream.verdict(call.body["max_tokens"] if call.exact else None)
+
+
+def _allow_open_files(streams: int) -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if 0 <= hard < streams + 64:
+        raise AutotuneError(
+            f"{streams:,} streams need more open files than the limit of {hard:,}.",
+            "Raise the hard limit (`ulimit -Hn`), or lower --concurrency.",
+        )

@@ -1,0 +1,98 @@
+"""A pass against a server that somebody else runs."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from autotune.engine.endpoint import Endpoint
+from autotune.engine.secrets import Scrubber
+from autotune.errors import InputError
+from autotune.replay.calls import Call, Sampling, cycle, fit_to_context, make_calls, make_slots, too_long
+from autotune.replay.client import Pass, Replay
+from autotune.replay.load import Load
+from autotune.replay.watch import EngineUse, EngineWatch
+from autotune.units import count, format_duration
+from autotune.workload import Workload
+
+_MOST_BY_DEFAULT = 10_000
+
+
+def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.query:
+        raise InputError(
+            "--url is not a plain address.",
+            "Write it like http://127.0.0.1:8000/v1, with any key in VLLM_API_KEY.",
+        )
+    url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    endpoint = Endpoint(url, api_key=api_key)
+    status, _ = endpoint.fetch("/v1/models", timeout=10)
+    if status == 0:
+        raise InputError(f"Nothing answers at {url}.", "Start the server and wait until it is ready, or check --url.")
+    if status in (401, 403):
+        raise InputError(f"{url} refuses the request (HTTP {status}).", "Export its key as VLLM_API_KEY.")
+    served = [str(each.get("id")) for each in endpoint.models()]
+    if not (model or served):
+        raise InputError(f"{url} lists no models (HTTP {status}).", "Check --url, or name the model with --model.")
+    if model and served and model not in served:
+        raise InputError(f"{url} does not serve {model}.", f"It serves: {', '.join(served)}.")
+    return Endpoint(url, model or served[0], api_key)
+
+
+def prepare(
+    workload: Workload,
+    endpoint: Endpoint,
+    load: Load,
+    sampling: Sampling,
+    size: int | None,
+    output_tokens: int | None,
+    seed: int,
+) -> tuple[list[Call], list[str]]:
+    """The whole workload in its own order, or a sample of it, and warnings."""
+    wanted = size or min(len(workload), _MOST_BY_DEFAULT)
+    requests = workload.sample(wanted, seed) if wanted < len(workload) else workload.fetch(range(len(workload)))
+    if load.kind == "speed":
+        requests.sort(key=lambda request: request.arrival or 0)
+    fit = fit_to_context(make_slots(requests, endpoint, output_tokens), sampling.context)
+    if not fit.slots:
+        raise too_long(sampling.context or 0)
+    warnings = fit.warnings(sampling.context)
+    if workload.skipped:
+        warnings.append(f"{count(len(workload.skipped), 'row')} held no request. `autotune inspect` lists them.")
+    if not size and wanted < len(workload):
+        warnings.append(f"This is a sample of {wanted:,} of {len(workload):,} requests. --requests sets its size.")
+    slots = cycle(fit.slots, wanted) if wanted > len(workload) and load.kind != "speed" else fit.slots
+    return make_calls(requests, slots, sampling), warnings
+
+
+def run_pass(
+    endpoint: Endpoint, calls: Sequence[Call], load: Load, stall_s: float, limit_s: float | None
+) -> tuple[Pass, EngineUse | None, list[str]]:
+    """The result, the server's own view of it, and whatever makes the figures doubtful."""
+    problems, watch = [], EngineWatch(endpoint)
+    with Replay(endpoint, calls, load, running_usage=limit_s is not None) as replay:
+        began = time.monotonic()
+        while not replay.wait(0.05) and (limit_s is None or time.monotonic() - began < limit_s):
+            if watch.quiet_for(replay) > stall_s:
+                problems.append(f"The server stalled: no progress for {format_duration(stall_s)}.")
+                break
+    result, scrub = replay.result(), Scrubber([endpoint.api_key or ""])
+    errors = Counter(timing.error for timing in result.timings if timing.error)
+    for error, times in errors.most_common(3):
+        line = next(timing.line for timing in result.timings if timing.error == error)
+        problems.append(scrub(f"{count(times, 'request')} failed, the first from line {line}: {error}"))
+    metrics = result.metrics
+    if metrics.client_limited:
+        problems.append(
+            f"The client was the bottleneck ({metrics.client_cpu:.0%} of a core, p99 send lag "
+            f"{format_duration(metrics.send_lag_p99)}), so the server may be faster than this. "
+            "Give the client a core of its own, or lower the load."
+        )
+    if metrics.kept_up is False:
+        problems.append("The server fell behind the arrivals, so its latency grows with the length of the pass.")
+    return result, watch.use(), problems

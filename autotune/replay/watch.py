@@ -1,0 +1,64 @@
+"""Watches the whole engine during a pass: what it used, and whether it still makes progress."""
+
+import time
+from dataclasses import dataclass
+
+from autotune.engine.endpoint import Counters, Endpoint
+from autotune.replay.client import Replay
+
+DEFAULT_STALL_S = 120
+# A scrape costs the server about 10 ms, which it takes from the streams.
+_INTERVAL_S = 1.0
+
+
+@dataclass(frozen=True)
+class EngineUse:
+    """From the server's own metrics."""
+
+    peak_kv_use: float
+    peak_running: int
+    peak_waiting: int
+    preemptions: int
+    cache_hit_rate: float | None
+    prompt_tokens: int
+    output_tokens: int
+
+
+class EngineWatch:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._first = endpoint.counters()
+        self._seen: list[Counters] = []
+        self._state: object = None
+        self._moved = time.monotonic()
+        self._next = self._moved + _INTERVAL_S / 5
+
+    def quiet_for(self, replay: Replay) -> float:
+        """Seconds in which requests were waiting and nothing moved. Call it often."""
+        now = time.monotonic()
+        if self._first and now >= self._next:
+            self._next = now + _INTERVAL_S
+            if counters := self._endpoint.counters():
+                self._seen.append(counters)
+        # The token counters stand still during a long prefill, and only the KV cache fills.
+        engine = [(each.prompt_tokens, each.output_tokens, each.kv_use) for each in self._seen[-1:]]
+        state = replay.reads, replay.done, engine
+        if state != self._state or not replay.in_flight:
+            self._state, self._moved = state, now
+        return now - self._moved
+
+    def use(self) -> EngineUse | None:
+        first, last = self._first, self._endpoint.counters()
+        if not first or not (seen := [*self._seen, last] if last else self._seen):
+            return None
+        last = seen[-1]
+        queries = last.cache_queries - first.cache_queries
+        return EngineUse(
+            peak_kv_use=max(each.kv_use for each in seen),
+            peak_running=int(max(each.running for each in seen)),
+            peak_waiting=int(max(each.waiting for each in seen)),
+            preemptions=int(last.preemptions - first.preemptions),
+            cache_hit_rate=(last.cache_hits - first.cache_hits) / queries if queries else None,
+            prompt_tokens=int(last.prompt_tokens - first.prompt_tokens),
+            output_tokens=int(last.output_tokens - first.output_tokens),
+        )
