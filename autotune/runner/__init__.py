@@ -1,0 +1,1 @@
+"""One launch: an engine under the guard, and passes replayed against it."""
