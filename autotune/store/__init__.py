@@ -1,0 +1,1 @@
+"""The study file. This is the only code with SQL."""

@@ -1,0 +1,53 @@
+"""Lets one process run a study. The kernel frees the lock however that process dies."""
+
+import contextlib
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from autotune.errors import InputError
+
+# Locks of an open file, rather than of a process, can be asked about without being taken or lost.
+_LAYOUT = "hhqqi4x"
+_WHOLE_FILE = struct.pack(_LAYOUT, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+@contextlib.contextmanager
+def hold(path: Path, name: str) -> Iterator[None]:
+    with path.open("a") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        except (BlockingIOError, PermissionError):
+            raise InputError(
+                f"The study {name} is already running, in process {holder(path)}.",
+                "Follow it with `autotune show`, or end it with `autotune stop`.",
+            ) from None
+        sign(path, os.getpid())
+        yield
+
+
+def sign(path: Path, pid: int) -> None:
+    """Names the holder, which changes when a child inherits the lock."""
+    with path.open("r+") as file:
+        file.write(f"{pid:<12}")
+
+
+def holder(path: Path) -> int | None:
+    """The id of the process that holds the lock: 0 if it has not signed yet, None if nobody holds it."""
+    try:
+        with path.open() as file:
+            kind = struct.unpack(_LAYOUT, fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0]
+            return None if kind == fcntl.F_UNLCK else int(file.read().strip() or 0)
+    except OSError:
+        return None
+
+
+def is_open_in(path: Path, pid: int) -> bool:
+    try:
+        return any(Path(file.path) == path.resolve() for file in psutil.Process(pid).open_files())
+    except psutil.Error:
+        return False
