@@ -1,0 +1,1 @@
+"""A study: its plan, its search, the confirmation and the verdict."""

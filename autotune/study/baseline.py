@@ -1,0 +1,74 @@
+"""From the command that the user runs today to the nearest one that is safe to measure."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.engine.command import ServeCommand, describe_settings
+from autotune.engine.flags import Catalogue
+from autotune.engine.installation import carried_variables
+from autotune.engine.parse import parse_command
+from autotune.engine.secrets import Secrets, hide_secrets
+from autotune.errors import InputError
+from autotune.guard.budget import Accountant
+from autotune.study.options import Options
+from autotune.units import format_size
+
+
+@dataclass(frozen=True)
+class Given:
+    written: ServeCommand
+    """With only the variables that the user wrote down."""
+    command: ServeCommand
+    """With those of the environment too."""
+    secrets: Secrets
+    warnings: list[str]
+
+
+def read_given(options: Options, study_file: Path | None, named_model: str | None = None) -> Given:
+    """Takes the baseline from a command, a model, or the model that the workload names."""
+    if options.command:
+        written, warnings = parse_command(options.command, study_file.parent if study_file else Path())
+    elif model := options.model or named_model:
+        written, warnings = ServeCommand(model), []
+    else:
+        raise InputError(
+            "Nothing names the model to serve.",
+            "Add the command that you run today, as in `-- vllm serve MODEL ...`, or --model MODEL.",
+        )
+    env = {name: str(int(value) if isinstance(value, bool) else value) for name, value in (options.env or {}).items()}
+    env |= written.env
+    if options.gpus is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_list(options))
+    written = replace(written, env=env, executable=str(options.vllm or written.executable))
+    command, secrets = hide_secrets(replace(written, env={**carried_variables(), **env}))
+    return Given(replace(command, env={name: command.env[name] for name in env}), command, secrets, warnings)
+
+
+def gpu_list(options: Options) -> list[str]:
+    given = options.gpus
+    names = [str(name).strip() for name in (str(given).split(",") if isinstance(given, str | int) else given or ())]
+    if not all(name.isdecimal() or name.startswith(("GPU-", "MIG-")) for name in names) or len(set(names)) < len(names):
+        raise InputError(f"--gpus is {given!r}, which is not a list of different GPUs.", "Write it like 0,1.")
+    return names
+
+
+def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | None) -> tuple[ServeCommand, list[str]]:
+    """The nearest safe command, and a sentence for each change that the user should know of."""
+    budget, changes = accountant.budget(command), []
+    if budget and budget.weights is not None and budget.least > budget.room:
+        raise InputError(
+            f"The model cannot fit: its weights and one request of the full context need "
+            f"{format_size(budget.least)} of {budget.pool}, and there is room for {format_size(budget.room)}.",
+            "Use a smaller or quantized model, a shorter --max-model-len or more GPUs, or free some memory.",
+        )
+    cap = accountant.safe_cap(command)
+    safe = command.with_settings(cap if flags is None or cap.keys() <= flags.keys() else {})
+    if changed := describe_settings(safe.changes_from(command)):
+        excess = budget and budget.too_much()
+        why = (
+            f"Your command is unsafe here. {excess}"
+            if excess
+            else "The engine's memory is host RAM, so it needs a cap."
+        )
+        changes.append(f"{why} The baseline is the nearest safe command, with {changed}.")
+    return safe.with_env({"MAX_JOBS": str(accountant.compiler_jobs(safe))}), changes

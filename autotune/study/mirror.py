@@ -1,0 +1,123 @@
+"""Keeps Optuna's tables a true copy of the study, for its dashboard and for any tool that reads Optuna."""
+
+import contextlib
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+import optuna_dashboard
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from autotune.engine.command import Value, same
+from autotune.store.records import Trial
+from autotune.store.store import Store
+from autotune.study.optuna_trials import DIRECTIONS, frozen, quiet
+from autotune.study.record import Record
+from autotune.study.words import explain, result_line
+
+_JUDGED_BY = "judged by"
+_OWN_NOTES = "\n\n---\n\n*autotune rewrites the text above this line, and keeps what you add below it.*\n"
+
+
+def log_artifact_id(log: Path) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, log.name))
+
+
+class Mirror:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._storage = store.database.optuna_storage()
+
+    def update(self, record: Record) -> None:
+        """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
+        rule = record.spec.rule
+        judged_by = f"{rule.latency}; {', '.join(map(str, rule.limits))}; floor {record.spec.floor}"
+        with quiet(), self._store.database.explained():
+            study, notes = self._open(), {}
+            study_note = optuna_dashboard.get_note(study)
+            copied = study.get_trials(deepcopy=False)
+            if study.user_attrs.get(_JUDGED_BY) != judged_by or len(copied) > len(record.trials):
+                notes = {each.number: optuna_dashboard.get_note(optuna.Trial(study, each._trial_id)) for each in copied}
+                optuna.delete_study(study_name=study.study_name, storage=self._storage)
+                self._storage = self._store.database.optuna_storage()
+                study, copied = self._open(), []
+                study.set_metric_names(["throughput (output tokens/s)", f"latency ({rule.latency}, s)"])
+                study.set_user_attr(_JUDGED_BY, judged_by)
+            for trial in record.trials[len(copied) :]:
+                self._add(study, record, trial, notes.get(trial.number))
+            note = _study_note(record) + _OWN_NOTES + study_note.partition(_OWN_NOTES)[2]
+            if note != optuna_dashboard.get_note(study):
+                optuna_dashboard.save_note(study, note)
+
+    def _open(self) -> optuna.Study:
+        return optuna.create_study(
+            storage=self._storage,
+            study_name=self._store.name,
+            directions=DIRECTIONS,
+            sampler=optuna.samplers.RandomSampler(),
+            load_if_exists=True,
+        )
+
+    def _add(self, study: optuna.Study, record: Record, trial: Trial, note: str | None) -> None:
+        setup, spec = record.setup, record.spec
+        space = setup.space if setup else spec.space
+        params = {
+            name: _param(value, space.get(name, ()), spec.baseline.get(name)) for name, value in trial.settings.items()
+        }
+        loads: Sequence[Value] = setup.loads if setup else spec.loads
+        # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
+        params[spec.load_kind] = _param(trial.load, loads, None if spec.load_kind == "concurrency" else 1.0)
+        attrs: dict[str, Any] = {"state": trial.outcome.state, "baseline": trial.baseline}
+        attrs |= {"reason": trial.outcome.reason} if trial.outcome.reason else {}
+        artifacts = {}
+        if trial.launch is not None:
+            key = log_artifact_id(self._store.log_path(trial.launch))
+            meta = {
+                "artifact_id": key,
+                "filename": "engine-log.txt",
+                "mimetype": "text/plain",
+                "encoding": None,
+            }
+            artifacts[f"artifacts:{key}"] = json.dumps(meta)
+        study.add_trial(frozen(trial, record.field, params, attrs, artifacts))
+        added = self._storage.get_trial_id_from_study_id_trial_number(study._study_id, trial.number)
+        text = f"{_plain(result_line(record, trial))}\n\n{_code(record.command_of(trial).shell(wrap=True))}"
+        with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+            optuna_dashboard.save_note(optuna.Trial(study, added), note or text)
+
+
+def _param(value: Value, values: Sequence[Value], baseline: Value | None) -> tuple[Any, BaseDistribution]:
+    every = [*values, *(each for each in (baseline, value) if each is not None)]
+    numbers = [each for each in every if isinstance(each, int | float) and not isinstance(each, bool)]
+    if len(numbers) < len(every):
+        choices = [
+            *values,
+            *([] if baseline is None or any(same(baseline, each) for each in values) else [baseline]),
+        ]
+        return next((each for each in choices if same(each, value)), value), CategoricalDistribution(choices or [value])
+    low, high = min(numbers), max(numbers)
+    if isinstance(low, int) and isinstance(high, int) and all(isinstance(each, int) for each in numbers):
+        return value, IntDistribution(low, high, log=low > 0)
+    return float(value), FloatDistribution(low, high)
+
+
+def _study_note(record: Record) -> str:
+    words = explain(record)
+    parts = [f"## {_plain(words.headline)}", *map(_plain, words.details)]
+    if words.command:
+        parts += [_code(words.command.shell(wrap=True)), *map(_plain, words.client)]
+    return "\n\n".join([*parts, *(f"**Note:** {_plain(caveat)}" for caveat in words.caveats)])
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows the text as it is."""
+    return re.sub(r"([\\`*_\[\]<>$|~&#!])", r"\\\1", text)
+
+
+def _code(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}sh\n{text}\n{fence}"

@@ -1,0 +1,205 @@
+"""Uses the first engine that starts to fix the work of every trial."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+import numpy as np
+
+from autotune.errors import InputError
+from autotune.replay.calls import (
+    Call,
+    Fit,
+    Sampling,
+    Slot,
+    cycle,
+    fit_to_context,
+    is_constrained,
+    make_calls,
+    make_slots,
+    too_long,
+)
+from autotune.replay.load import Load
+from autotune.runner.launch import Launch
+from autotune.study.pace import Pace, Sizing, shortened, span_s
+from autotune.study.space import Space, default_space
+from autotune.study.spec import Setup, Spec
+from autotune.study.work import must_complete
+from autotune.units import count
+from autotune.workload import Request, Workload
+
+_PILOT_REQUESTS = 64
+_PILOT_S = 1800
+_LONGEST_CHECKED = 100
+_LONGEST_KEPT = 16
+_DEFAULT_SPEEDS = (1, 2, 4)
+
+
+class Pilot:
+    def __init__(self, launch: Launch, workload: Workload, spec: Spec, doing: Callable[[str], None]) -> None:
+        self._launch, self._workload, self._spec, self._doing = launch, workload, spec, doing
+        limit = launch.command.number("max-model-len")
+        context = launch.endpoint.context() or (int(limit) if limit and limit > 0 else None)
+        self._sampling = Sampling(spec.max_tokens, spec.temperature, context)
+        self._requests: dict[int, Request] = {}
+        self._counted: dict[int, Slot] = {}
+        self._too_long: set[int] = set()
+        self._shortened: set[int] = set()
+        self._answers: dict[int, int] = {}
+        self._bounded = 0
+
+    def run(self, in_flight: int) -> Setup:
+        """`in_flight` is the concurrency at which answers of unknown length are sampled."""
+        spec, workload = self._spec, self._workload
+        self._doing("Counting the prompts' tokens")
+        longest = self._longest()
+        # Half of a small workload is kept aside, so that the confirmation has requests of its own.
+        usable = len(workload) - len(self._too_long)
+        available = usable if spec.rounds == 0 else -(-usable // 2)
+        wanted = spec.requests or _PILOT_REQUESTS
+        if spec.load_kind == "speed" and spec.requests:
+            available = usable
+        first = self._draw(min(wanted, available))
+        if not (first and longest):
+            raise too_long(self._sampling.context or 0)
+
+        self._doing("Warming up")
+        for slot in (longest[0], sorted(first, key=lambda slot: slot.prompt_tokens)[len(first) // 2]):
+            lone = must_complete(self._launch, self._calls([shortened(slot, 8)]), 1).timings[0]
+        pace = Pace.of(lone)
+        if any(slot.output_tokens is None for slot in first):
+            self._doing("Sampling the lengths of answers")
+            self._sample_answers(first, in_flight)
+        first = self._settled(first)
+
+        kv_tokens = self._launch.facts.kv_tokens
+        kv_sequences = kv_tokens and kv_tokens / fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in first)
+        sizing = Sizing(pace, first, self._launch.start_s, spec.budget_s)
+        most = min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2)
+        loads = spec.loads or (
+            _DEFAULT_SPEEDS if spec.load_kind == "speed" else sizing.concurrencies(max(most, 1), spec.requests)
+        )
+        gap_s = (workload.span_s or 0) / len(workload)
+        size = spec.requests or sizing.requests(spec.load_kind, loads, gap_s, available)
+
+        self._doing("Choosing the requests")
+        drawn = first if min(size, available) == min(wanted, available) else self._draw(min(size, available))
+        slots = self._filled(self._settled(drawn or first), size)
+        held_out = self._draw(size, {slot.index for slot in slots})
+        held_out = self._filled(self._settled(held_out), size) if 4 * len(held_out) >= len(set(slots)) else []
+        if spec.rule.latency.measure == "tpot" and all(slot.output_tokens == 1 for slot in slots):
+            raise InputError("Answers of one token have no time per token.", "Choose another --latency.")
+        longest = self._settled(longest)
+        return Setup(
+            slots=tuple(slots),
+            held_out=tuple(held_out),
+            longest=tuple(longest),
+            loads=tuple(loads),
+            space=spec.space or self._space(slots, loads, pace, kv_sequences),
+            sampling=self._sampling,
+            pace=pace,
+            kv_tokens=kv_tokens,
+            lengths=self._lengths(slots),
+            warnings=tuple(self._warnings(slots, held_out, loads)),
+        )
+
+    def _longest(self) -> list[Slot]:
+        """The longest prompts that fit. On the way, finds those that do not."""
+        workload, context = self._workload, self._sampling.context
+        order = np.argsort(-workload.sizes, kind="stable")
+        if context and workload.synthetic:
+            self._too_long = set(map(int, np.flatnonzero(workload.sizes >= context)))
+            order = order[len(self._too_long) :]
+        batch = _LONGEST_KEPT if workload.synthetic else _LONGEST_CHECKED
+        slots = self._fitting(workload.fetch(map(int, order[:batch])))
+        if not slots and context and len(order) > batch:
+            # Counting every prompt could take hours, so the rest go by how these ones' estimates fared.
+            ratio = median(slot.prompt_tokens / max(workload.sizes[at], 1) for at, slot in self._counted.items())
+            self._too_long |= set(map(int, np.flatnonzero(workload.sizes * ratio >= context)))
+            slots = self._fitting(workload.fetch([int(at) for at in order if at not in self._too_long][:batch]))
+        return sorted(slots, key=lambda slot: -slot.prompt_tokens)[:_LONGEST_KEPT]
+
+    def _draw(self, size: int, seen: Collection[int] = ()) -> list[Slot]:
+        exclude = {*seen, *self._too_long}
+        slots = self._fitting(self._workload.sample(size, self._spec.seed, exclude=exclude))
+        if self._spec.load_kind != "speed" and self._workload.timed:
+            return [replace(slot, arrival=None) for slot in slots]
+        return slots
+
+    def _fitting(self, requests: Sequence[Request]) -> list[Slot]:
+        self._requests |= {request.index: request for request in requests}
+        new = [request for request in requests if request.index not in self._counted]
+        counted = make_slots(new, self._launch.endpoint, self._spec.output_tokens, self._launch.check)
+        self._counted |= {slot.index: slot for slot in counted}
+        slots = [replace(self._counted[request.index], arrival=request.arrival) for request in requests]
+        fit = fit_to_context(slots, self._sampling.context)
+        self._too_long |= {slot.index for slot in slots} - {slot.index for slot in fit.slots}
+        self._shortened |= set(fit.shortened)
+        return fit.slots
+
+    def _sample_answers(self, slots: Sequence[Slot], in_flight: int) -> None:
+        unknown = [slot for slot in slots if slot.output_tokens is None][:_PILOT_REQUESTS]
+        calls, budget_s = self._calls(unknown), self._spec.budget_s
+        outcome = must_complete(self._launch, calls, in_flight, budget_s / 5 if budget_s else _PILOT_S)
+        for call, timing in zip(calls, outcome.timings, strict=False):
+            if timing.output_tokens or not self._answers:
+                self._answers[call.slot.index] = max(timing.output_tokens, 1)
+                self._bounded += timing.cut_off or timing.output_tokens >= call.body["max_tokens"]
+
+    def _settled(self, slots: Sequence[Slot]) -> list[Slot]:
+        """Gives each an output length. Those that the pilot did not send borrow the lengths that it saw."""
+        seen = list(self._answers.values()) or [int(size) for size in self._workload.output_tokens[:10_000] if size > 0]
+        settled = []
+        for position, slot in enumerate(slots):
+            if slot.output_tokens is None:
+                bound = self._sampling.bound(self._requests[slot.index], slot)
+                length = self._answers.get(slot.index) or (seen[position % len(seen)] if seen else bound)
+                slot = replace(slot, output_tokens=min(length, bound))
+            settled.append(slot)
+        return settled
+
+    def _filled(self, slots: Sequence[Slot], size: int) -> list[Slot]:
+        return list(slots) if self._spec.load_kind == "speed" else cycle(slots, size)
+
+    def _space(self, slots: Sequence[Slot], loads: Sequence[float], pace: Pace, kv_sequences: float | None) -> Space:
+        in_flight = float(loads[0]), float(loads[-1])
+        if self._spec.load_kind != "concurrency":
+            # By Little's law, and with room for bursts and for answers that slow down under load.
+            rate = len(slots) / max(span_s(slots, Load(self._spec.load_kind, loads[-1])), 1e-3)
+            typical = max(1, min(rate * pace.request_s(slots, 1), len(slots)))
+            in_flight = typical, min(max(4 * typical, 8), len(slots))
+        return default_space(in_flight, fmean(slot.prompt_tokens for slot in slots), kv_sequences)
+
+    def _lengths(self, slots: Sequence[Slot]) -> str:
+        mean = f"{fmean(slot.output_tokens or 0 for slot in slots):,.0f} tokens on average"
+        if self._spec.output_tokens:
+            return f"{mean}, from --output-tokens"
+        if not self._answers:
+            return f"{mean}, from the workload"
+        share = self._bounded / len(self._answers)
+        return f"{mean}, from a pilot of {count(len(self._answers), 'request')}, of which {share:.0%} hit the bound"
+
+    def _warnings(self, slots: Sequence[Slot], held_out: Sequence[Slot], loads: Sequence[float]) -> list[str]:
+        spec = self._spec
+        lines = sorted(int(self._workload.lines[index]) for index in self._too_long)
+        warnings = Fit([], lines, sorted(self._shortened)).warnings(self._sampling.context)
+        if self._bounded > len(self._answers) / 4:
+            warnings.append(
+                f"{self._bounded} of {len(self._answers)} answers hit the pilot's bound. If yours run longer, "
+                "raise --max-tokens."
+            )
+        if spec.load_kind == "concurrency" and len(slots) < 2 * loads[-1]:
+            warnings.append(
+                f"{count(len(slots), 'request')} cannot keep {loads[-1]} in flight for long, so that load's "
+                f"throughput includes its ramp-up and drain. Use --requests {2 * loads[-1]} or more."
+            )
+        if free := sum(is_constrained(self._requests[slot.index]) for slot in slots):
+            warnings.append(
+                f"{count(free, 'request')} must follow a schema or call a tool, so their lengths can vary by trial."
+            )
+        if spec.rounds and not held_out:
+            warnings.append("The workload has no requests to spare, so the confirmation reuses the search's.")
+        return warnings
+
+    def _calls(self, slots: Sequence[Slot]) -> list[Call]:
+        return make_calls(self._requests.values(), slots, self._sampling)

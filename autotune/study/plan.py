@@ -1,0 +1,102 @@
+"""The plan that a user sees: once before the first launch, and again when that has fixed the work."""
+
+import math
+from statistics import fmean
+
+from autotune.guard.budget import Accountant
+from autotune.replay.calls import DEFAULT_MAX_TOKENS
+from autotune.study.clock import Clock
+from autotune.study.record import Record
+from autotune.study.space import SEQS, TOKENS, describe_space, size
+from autotune.study.spec import Setup
+from autotune.units import count, format_duration, format_size
+
+Rows = list[tuple[str, str]]
+_LATER = "chosen after the first launch"
+_GOALS = {
+    "throughput": "throughput, then the lowest {} within 3% of the best",
+    "latency": "the lowest {}",
+    "knee": "the knee of throughput against {}",
+}
+
+
+def outline(record: Record, accountant: Accountant) -> Rows:
+    spec, workload = record.spec, record.spec.workload
+    timing = f"over {format_duration(workload.span_s)}" if workload.span_s else "untimed"
+    rows = [
+        ("Workload", f"{workload.path}: {count(workload.requests, 'request')}, {workload.format}, {timing}"),
+        ("Engine", f"vLLM {spec.engine_version} on {spec.hardware}"),
+        ("Baseline", spec.baseline.shell()),
+        ("Goal", _GOALS[spec.rule.goal].format(spec.rule.latency.words)),
+        ("Limits", ", ".join(map(str, spec.rule.limits)) or "none"),
+        ("Guard", _guard(record, accountant)),
+        ("Store", f"{record.store.database.path}, seed {spec.seed}"),
+    ]
+    if record.setup:
+        return rows
+    bound = spec.max_tokens or DEFAULT_MAX_TOKENS
+    pilot = f"from the workload, else from a pilot of at most {bound:,} tokens an answer"
+    rows += [
+        ("Search", "; ".join(describe_space(spec.space)) or f"{SEQS} and {TOKENS}, with ranges {_LATER}"),
+        ("Loads", _loads(record, spec.loads) or _LATER),
+        ("Requests", f"{spec.requests:,} a trial" if spec.requests else _LATER),
+        ("Answers", f"{spec.output_tokens:,} tokens" if spec.output_tokens else pilot),
+    ]
+    clock = Clock(record, accountant.shape)
+    return [
+        *rows,
+        ("Time", f"{_time(record, clock, spec.rounds > 0)} (a guess until the first launch is timed)"),
+    ]
+
+
+def detail(record: Record, setup: Setup, confirming: bool) -> Rows:
+    spec, clock = record.spec, Clock(record)
+    prompts = fmean(slot.prompt_tokens for slot in setup.slots)
+    cache = f"; the KV cache holds {setup.kv_tokens:,} tokens" if setup.kv_tokens else ""
+    rounds = f"{count(spec.rounds, 'round')} against the baseline, then a burst"
+    if not spec.rounds:
+        rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
+    elif not confirming:
+        rounds = (
+            f"{count(spec.rounds, 'round')} would take about {format_duration(clock.confirmation_s())}, which the "
+            "budget cannot hold, so the verdict will be unconfirmed"
+        )
+    return [
+        ("Search", f"{'; '.join(describe_space(setup.space))} ({size(setup.space):,} settings)"),
+        ("Loads", _loads(record, setup.loads)),
+        (
+            "Requests",
+            f"{len(setup.slots):,} a trial, with prompts of {prompts:,.0f} tokens on average{cache}",
+        ),
+        ("Answers", setup.lengths),
+        ("Confirm", rounds),
+        ("Time", f"{_time(record, clock, confirming)}; a launch takes {format_duration(clock.launch_s())}"),
+    ]
+
+
+def _guard(record: Record, accountant: Accountant) -> str:
+    spec, machine = record.spec, accountant.machine
+    text = f"stops a trial below {format_size(spec.floor)} of available memory (now {format_size(machine.available)})"
+    text += f", or after {format_duration(spec.stall_timeout)} without progress"
+    return text + ("; the engine's memory is host RAM" if spec.unified else "")
+
+
+def _loads(record: Record, loads: tuple[float, ...]) -> str:
+    return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(record.load_of(top)) for top in loads[-1:])])
+
+
+def _time(record: Record, clock: Clock, confirming: bool) -> str:
+    spec, setup = record.spec, record.setup
+    loads = (setup.loads if setup else spec.loads) or (1, 1, 1)
+    space = setup.space if setup else spec.space
+    trials = min(((size(space) if space else 12) + 1) * len(loads), spec.trials or math.inf)
+    left = max(
+        0,
+        trials - sum(trial.outcome.state != "invalid" or not spec.trials for trial in record.binding_trials),
+    )
+    seconds = math.ceil(left / len(loads)) * clock.launch_s() + left * fmean(map(clock.pass_s, loads))
+    seconds += clock.confirmation_s() if confirming else 0
+    if spec.budget_s is None:
+        return f"up to about {format_duration(seconds)}, with no --budget"
+    seconds = min(seconds, max(0, spec.budget_s - record.spent_s))
+    return f"about {format_duration(seconds)}, within a budget of {format_duration(spec.budget_s)}"

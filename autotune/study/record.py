@@ -1,0 +1,116 @@
+"""A study as it stands: everything stored about it, and the only way to add to it."""
+
+import dataclasses
+from dataclasses import dataclass, replace
+from typing import Self
+
+from autotune.engine.command import ServeCommand
+from autotune.replay.load import Load
+from autotune.store.records import Check, LaunchRecord, Trial
+from autotune.store.store import Store, from_json
+from autotune.study.front import Field
+from autotune.study.rule import Rule
+from autotune.study.spec import Setup, Spec
+from autotune.study.verdict import Judge, Verdict
+
+
+@dataclass
+class Record:
+    store: Store
+    spec: Spec
+    setup: Setup | None = None
+    activity: str | None = None
+    launches: list[LaunchRecord] = dataclasses.field(default_factory=list)
+    trials: list[Trial] = dataclasses.field(default_factory=list)
+    checks: list[Check] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def load(cls, store: Store) -> Self:
+        stored = store.contents()
+        setup = from_json(Setup, stored.setup) if stored.setup else None
+        spec = from_json(Spec, stored.spec)
+        return cls(store, spec, setup, stored.activity, stored.launches, stored.trials, stored.checks)
+
+    def judged_by(self, rule: Rule) -> Self:
+        """A view with another goal or other limits. Nothing is stored."""
+        return replace(self, spec=replace(self.spec, rule=rule))
+
+    @property
+    def field(self) -> Field:
+        spec = self.spec
+        # The user cannot choose how fast traffic arrives, so only that load can be recommended.
+        loads = self.setup.loads if self.setup else spec.loads
+        fixed = min(loads, key=lambda load: abs(load - 1)) if spec.load_kind == "speed" and loads else None
+        return Field(tuple(self.trials), spec.rule, spec.floor, fixed)
+
+    @property
+    def binding_trials(self) -> list[Trial]:
+        """The trials that are not to be made again."""
+        return [
+            trial
+            for trial in self.trials
+            if trial.outcome.state in ("complete", "stopped")
+            or (trial.outcome.state != "interrupted" and trial.number >= self.spec.forgiven[0])
+        ]
+
+    @property
+    def binding_checks(self) -> list[Check]:
+        return [
+            check
+            for number, check in enumerate(self.checks)
+            if check.outcome.state == "complete"
+            or (check.outcome.state != "interrupted" and number >= self.spec.forgiven[1])
+        ]
+
+    @property
+    def measured(self) -> int:
+        """The trials that count towards --trials: those that took engine time and came to an end."""
+        return sum(trial.outcome.state != "invalid" for trial in self.binding_trials)
+
+    @property
+    def spent_s(self) -> float:
+        return sum(launch.seconds for launch in self.launches)
+
+    def verdict(self) -> Verdict | None:
+        return self.judge.verdict()
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(self.field, self.binding_checks, self.spec.rounds)
+
+    def command_of(self, trial: Trial) -> ServeCommand:
+        """What to export. The engine may have moved since the trial ran."""
+        return replace(trial.command, executable=self.spec.baseline.executable)
+
+    def load_of(self, level: float) -> Load:
+        return Load(self.spec.load_kind, level)
+
+    def save_spec(self, spec: Spec) -> None:
+        self.store.save_spec(
+            spec,
+            engine_version=spec.engine_version,
+            hardware=spec.hardware,
+            workload_hash=spec.workload.digest,
+        )
+        self.spec = spec
+        self.store.save(front=[trial.number for trial in self.field.front()])
+
+    def save_setup(self, setup: Setup) -> None:
+        self.store.save_setup(setup)
+        self.setup = setup
+
+    def add(self, *results: Trial | Check, launch: LaunchRecord | None = None) -> None:
+        """Stores a trial or some checks, together with the launch that no longer owes them."""
+        trial = next((replace(each, number=len(self.trials)) for each in results if isinstance(each, Trial)), None)
+        checks = [each for each in results if isinstance(each, Check)]
+        front = replace(self.field, trials=(*self.trials, trial)).front() if trial else None
+        self.store.save(
+            launch=launch,
+            trial=trial,
+            checks=enumerate(checks, len(self.checks)),
+            front=None if front is None else [each.number for each in front],
+        )
+        self.trials += [trial] if trial else []
+        self.checks += checks
+        if launch:
+            self.launches[launch.number : launch.number + 1] = [launch]

@@ -1,0 +1,185 @@
+"""The verdict, as a pure function of the trials and of the confirmation's measurements so far."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Literal
+
+from autotune.engine.command import ServeCommand
+from autotune.runner.outcome import Outcome
+from autotune.store.records import Check, Trial
+from autotune.study.front import Field
+from autotune.study.lessons import as_demanding
+from autotune.study.rule import Rule, throughput
+from autotune.study.stats import Gain, paired_gain
+
+Metric = Literal["throughput", "latency"]
+BURST = 256
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One finalist against the baseline, in a metric that is fixed before any round is measured."""
+
+    finalist: Trial
+    baseline: Trial | None
+    """At the load that the rule picks for it. None if the finalist is the baseline, or that does not run."""
+    bridge: Trial | None
+    """The baseline at the finalist's load, if that differs: it separates the flags from the load."""
+    metric: Metric
+    rounds: int
+    key: str
+
+    def round(self, number: int) -> list[Check]:
+        """What to measure, in order. Sides go first equally often, so that drift favours neither."""
+        ours = sorted((side for side in (self.baseline, self.bridge) if side), key=lambda side: side.load)
+        sides = [self.finalist, *ours] if number.bit_count() % 2 else [*ours, self.finalist]
+        return [Check("round", side.command, side.load, _PENDING, self.key, number) for side in sides]
+
+
+_PENDING = Outcome("interrupted", "Not measured yet.")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    winner: Trial
+    contest: Contest
+    figures: tuple[Outcome, ...]
+    """The winner's rounds, or else its trial."""
+    against: tuple[Outcome, ...] = ()
+    """The same for the baseline."""
+    gain: Gain | None = None
+    """Of the finalist over the baseline. Until all rounds are in, it is the search's and has no interval."""
+    from_flags: Gain | None = None
+    from_load: Gain | None = None
+    why: Literal["best", "gain", "no gain", "load", "baseline unfit"] = "best"
+    burst: Outcome | None = None
+    todo: tuple[Check, ...] = ()
+    """The measurements that the confirmation needs next."""
+    confirmed: bool = False
+    rejected: tuple[str, ...] = ()
+    """Why earlier finalists fell."""
+
+    @property
+    def claimed(self) -> bool:
+        return self.why == "gain"
+
+
+@dataclass(frozen=True)
+class Judge:
+    field: Field
+    checks: Sequence[Check]
+    rounds: int
+
+    def verdict(self) -> Verdict | None:
+        pool = [trial for trial in self.field.feasible() if not self._barred(trial)]
+        rejected = self.failures()
+        while finalist := self.field.choose(pool):
+            contest = self._contest(finalist)
+            rounds = self._measured(contest, finalist)
+            if len(rounds) < contest.rounds or self._within_limits(rounds):
+                return replace(self._decide(contest, pool), rejected=tuple(rejected))
+            rejected.append(f"Trial {finalist.number} missed the limits when it was measured again.")
+            pool.remove(finalist)
+        return None
+
+    def failures(self, command: ServeCommand | None = None) -> list[str]:
+        numbers = {trial.command.key: trial.number for trial in reversed(self.field.trials)}
+        return [
+            f"The settings of trial {numbers.get(check.command.key)} failed "
+            f"{'the burst' if check.kind == 'burst' else 'a confirmation round'}: {check.outcome.reason}"
+            for check in self.checks
+            if check.outcome.state != "complete" and (command is None or command.key == check.command.key)
+        ]
+
+    def _decide(self, contest: Contest, pool: Sequence[Trial]) -> Verdict:
+        finalist, baseline, bridge = contest.finalist, contest.baseline, contest.bridge
+        ours, theirs, between = (self._measured(contest, side) for side in (finalist, baseline, bridge))
+        if not contest.rounds or len(ours) < contest.rounds:
+            seen = Gain(self._ratio(contest.metric, finalist.outcome, baseline.outcome)) if baseline else None
+            # The burst follows the first round, on its engine, so a finalist that cannot take it falls early.
+            burst_now = ours and not self._burst(finalist.command)
+            todo = [_burst_of(finalist)] if burst_now else contest.round(len(ours)) if contest.rounds else []
+            against = (baseline.outcome,) if baseline else ()
+            return Verdict(finalist, contest, (finalist.outcome,), against, seen, todo=tuple(todo))
+        verdict = Verdict(finalist, contest, ours, theirs, why="best" if finalist.baseline else "baseline unfit")
+        if baseline:
+            gain = self._gain(contest.metric, ours, theirs)
+            flags = self._gain(contest.metric, ours, between) if bridge else None
+            load = self._gain(contest.metric, between, theirs) if bridge else None
+            verdict = replace(verdict, gain=gain, from_flags=flags, from_load=load)
+            if gain.significant:
+                only_load = flags and load and load.significant and not flags.significant
+                if only_load and bridge and bridge in pool and self._within_limits(between):
+                    verdict = replace(verdict, winner=bridge, figures=between, why="load")
+                else:
+                    verdict = replace(verdict, why="gain")
+            elif baseline in pool and self._within_limits(theirs):
+                verdict = replace(verdict, winner=baseline, figures=theirs, why="no gain")
+        burst = self._burst(verdict.winner.command)
+        return replace(verdict, burst=burst, confirmed=bool(burst), todo=() if burst else (_burst_of(verdict.winner),))
+
+    def _contest(self, finalist: Trial) -> Contest:
+        field = self.field
+        ours = [trial for trial in field.measured() if trial.baseline and not self._barred(trial, "round")]
+        baseline = bridge = None
+        if not finalist.baseline:
+            within = [trial for trial in ours if field.rule.excess(trial.outcome) <= 0]
+            baseline = field.choose(within) or field.nearest_miss(ours)
+        if baseline and baseline.load != finalist.load:
+            bridge = next((trial for trial in ours if trial.load == finalist.load), None)
+        metrics: list[Metric] = ["throughput", "latency"]
+        metric = metrics[field.rule.goal == "latency"]
+        if field.rule.goal == "knee" and baseline:
+            metric = max(metrics, key=lambda each: self._ratio(each, finalist.outcome, baseline.outcome))
+        # With nothing to compare, one round on fresh requests shows that the figures hold.
+        rounds = self.rounds if baseline else min(self.rounds, 1)
+        # More rounds make a new contest: adding them until a gain is significant would void the interval.
+        parts = [side.number if side else None for side in (finalist, baseline, bridge)], field.rule, rounds
+        return Contest(finalist, baseline, bridge, metric, rounds, _digest(*parts))
+
+    def _barred(self, trial: Trial, kind: str | None = None) -> bool:
+        for check in self.checks:
+            outcome = check.outcome
+            if outcome.state == "complete" or kind not in (None, check.kind):
+                continue
+            alike = check.command.key == trial.command.key or (
+                outcome.state == "unsafe" and as_demanding(trial.command, check.command)
+            )
+            if alike and (check.kind == "burst" or outcome.at_start or trial.load >= check.load):
+                return True
+        return False
+
+    def _measured(self, contest: Contest, side: Trial | None) -> tuple[Outcome, ...]:
+        return tuple(
+            check.outcome
+            for check in self.checks
+            if side and check.contest == contest.key and check.outcome.state == "complete"
+            if (check.command.key, check.load) == (side.command.key, side.load)
+        )
+
+    def _burst(self, command: ServeCommand) -> Outcome | None:
+        bursts = (check for check in self.checks if check.kind == "burst" and check.command.key == command.key)
+        return next((check.outcome for check in bursts if check.outcome.state == "complete"), None)
+
+    def _within_limits(self, rounds: Sequence[Outcome]) -> bool:
+        return not rounds or all(median(map(limit.excess, rounds)) <= 0 for limit in self.field.rule.limits)
+
+    def _gain(self, metric: Metric, ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> Gain:
+        return paired_gain([self._ratio(metric, *pair) for pair in zip(ours, theirs, strict=True)])
+
+    def _ratio(self, metric: Metric, ours: Outcome, theirs: Outcome) -> float:
+        if metric == "throughput":
+            return max(throughput(ours), 1e-9) / max(throughput(theirs), 1e-9)
+        latency = self.field.rule.latency
+        return max(latency.of(theirs), 1e-9) / max(latency.of(ours), 1e-9)
+
+
+def _burst_of(trial: Trial) -> Check:
+    return Check("burst", trial.command, BURST, _PENDING)
+
+
+def _digest(trials: Sequence[int | None], rule: Rule, rounds: int) -> str:
+    limits = sorted(f"{limit.axis}<={limit.seconds!r}" for limit in rule.limits)
+    return hashlib.sha256(f"{trials} {rule.goal} {rule.latency} {limits} {rounds}".encode()).hexdigest()[:16]
