@@ -1,12 +1,21 @@
 """The `autotune` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from autotune.cli.console import err, say
+from autotune.cli.dashboard import dashboard
+from autotune.cli.doctor import doctor
+from autotune.cli.export import export
+from autotune.cli.guard import guard
 from autotune.cli.inspect import inspect
 from autotune.cli.record import record
+from autotune.cli.replay import replay
+from autotune.cli.show import show
+from autotune.cli.stop import stop
+from autotune.cli.study import study
 from autotune.errors import AutotuneError
 
 app = typer.Typer(
@@ -15,8 +24,25 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (inspect, record):
+for command in (study, show, export, dashboard, stop, doctor, guard, inspect, record, replay):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"autotune {version('autotune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

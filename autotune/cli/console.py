@@ -1,5 +1,6 @@
 """The terminal. Results go to `out`, everything else to `err`, and users' text is never markup."""
 
+import contextlib
 import json
 import re
 
@@ -19,7 +20,15 @@ def printable(text: str) -> str:
 
 def say(text: str = "", style: str = "", *, to: Console = out) -> None:
     """Prints without adding line breaks, so that commands can be copied and logs searched."""
-    to.print(Text(printable(text), style), soft_wrap=True)
+    # A full disk or a lost terminal must not end a study that can still store its trials.
+    with contextlib.suppress(OSError):
+        to.print(Text(printable(text), style), soft_wrap=True)
+
+
+def reopen() -> None:
+    """Looks again at where the output goes, after that has changed."""
+    for console, stderr in ((out, False), (err, True)):
+        Console.__init__(console, markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def warn(text: str) -> None:

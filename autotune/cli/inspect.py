@@ -50,9 +50,7 @@ def _show(workload: "Workload") -> None:
     if summary.model:
         _fact("Model", " ".join(summary.model.split())[:200])
     _fact("Timing", f"timed, over {format_duration(summary.span_s)}" if summary.span_s else "untimed")
-    _fact(
-        "Prefix sharing", f"{summary.prefix_sharing:.0%} of prompt tokens repeat the start of another prompt"
-    )
+    _fact("Prefix sharing", f"{summary.prefix_sharing:.0%} of prompt tokens repeat the start of another prompt")
     if summary.synthetic:
         _fact("Text", "lengths only; a replay makes up the text, which cannot judge speculative decoding")
     _lengths("Input tokens", summary.input_tokens, summary.requests)
@@ -85,9 +83,7 @@ def _lengths(title: str, lengths: "Lengths", requests: int) -> None:
         f"  min {lengths.min:,}   median {lengths.p50:,}   mean {lengths.mean:,.0f}   "
         f"p95 {lengths.p95:,}   p99 {lengths.p99:,}   max {lengths.max:,}"
     )
-    _histogram(
-        [(f"{b.low:,}" + (f" - {b.high:,}" if b.high > b.low else ""), b.count) for b in lengths.histogram]
-    )
+    _histogram([(f"{b.low:,}" + (f" - {b.high:,}" if b.high > b.low else ""), b.count) for b in lengths.histogram])
 
 
 def _arrivals(arrivals: "Arrivals") -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -21,9 +21,94 @@ Encoding = Annotated[
 ]
 TimeUnit = Annotated[
     str | None,
-    Option(metavar="UNIT", help="The unit of numeric arrival times: s, ms, us, ns.", rich_help_panel=WORKLOAD),
+    Option(
+        metavar="UNIT",
+        help="How to read arrival times: s, ms, us, ns, day-first, month-first or none.",
+        rich_help_panel=WORKLOAD,
+    ),
 ]
 Format = Annotated[
     str | None,
     Option(metavar="NAME", help="The file's format, if its content leaves doubt.", rich_help_panel=WORKLOAD),
 ]
+Requests = Annotated[int | None, Option(metavar="N", min=1, help="Requests in a pass.", rich_help_panel=WORKLOAD)]
+OutputTokens = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="One output length for all requests.", rich_help_panel=WORKLOAD),
+]
+MaxTokens = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="The bound on answers of unknown length. Default 1024.",
+        rich_help_panel=WORKLOAD,
+    ),
+]
+Temperature = Annotated[
+    float | None, Option(metavar="T", help="Overrides each request's temperature.", rich_help_panel=WORKLOAD)
+]
+Seed = Annotated[int | None, Option(metavar="N", min=0, help="Seeds every random choice. Default 0.")]
+
+LOAD = "Load"
+Concurrency = Annotated[
+    str | None, Option(metavar="LEVELS", help="Requests in flight, e.g. 1,8,32.", rich_help_panel=LOAD)
+]
+Speed = Annotated[
+    str | None,
+    Option(metavar="LEVELS", help="Factors on a timed workload's speed, e.g. 1,2,4.", rich_help_panel=LOAD),
+]
+Rate = Annotated[
+    str | None, Option(metavar="LEVELS", help="Poisson arrivals a second, e.g. 2,5.", rich_help_panel=LOAD)
+]
+
+VERDICT = "Verdict"
+Goal = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="throughput (the default for a batch job), latency (for timed traffic) or knee.",
+        rich_help_panel=VERDICT,
+    ),
+]
+Latency = Annotated[
+    str | None,
+    Option(metavar="AXIS", help="ttft, tpot or e2e, at a percentile. Default e2e.p95.", rich_help_panel=VERDICT),
+]
+Slo = Annotated[
+    list[str] | None,
+    Option(metavar="LIMIT", help="A limit, e.g. 'ttft.p95<=2s'. Repeatable.", rich_help_panel=VERDICT),
+]
+
+GUARD = "Guard"
+MemoryFloor = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="Available memory below which the engine is killed. Default 7% of RAM, within 1 to 16 GiB.",
+        rich_help_panel=GUARD,
+    ),
+]
+StallTimeout = Annotated[
+    str | None,
+    Option(metavar="TIME", help="How long the engine may make no progress. Default 120s.", rich_help_panel=GUARD),
+]
+UnifiedMemory = Annotated[
+    bool | None,
+    Option(
+        "--unified-memory/--no-unified-memory",
+        help="Whether the engine's memory is host RAM. Default: detected.",
+        rich_help_panel=GUARD,
+    ),
+]
+
+ENGINE = "Engine"
+Command = Annotated[list[str] | None, Argument(metavar="[-- vllm serve ...]", help="The command that you run today.")]
+Vllm = Annotated[
+    str | None,
+    Option(metavar="PATH", help="The engine's executable. Default: vllm on PATH.", rich_help_panel=ENGINE),
+]
+Gpus = Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, e.g. 0,1.", rich_help_panel=ENGINE)]
+
+Db = Annotated[str, Option(metavar="PATH", help="The study file.")]
+Name = Annotated[str | None, Option(metavar="TEXT", help="The study to read. Default: the latest.")]

@@ -1,0 +1,31 @@
+"""`autotune export`"""
+
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from autotune.cli import options as o
+from autotune.cli.console import err, say, warn
+
+
+def export(
+    db: o.Db = "autotune.db",
+    name: o.Name = None,
+    format: Annotated[str, Option(metavar="NAME", help="shell, yaml, json, compose or systemd.")] = "shell",
+    trial: Annotated[int | None, Option(metavar="N", help="Export this trial instead of the verdict.")] = None,
+    goal: o.Goal = None,
+    latency: o.Latency = None,
+    slo: o.Slo = None,
+) -> None:
+    """Print the recommended command, and nothing else, on stdout."""
+    from autotune.cli.stored import read_study
+    from autotune.report.export import recommend, render
+
+    chosen = recommend(read_study(db, name, goal, latency, slo), trial)
+    sys.stdout.write(render(chosen, format))
+    sys.stdout.flush()
+    for line in chosen.advice:
+        say(line, "dim", to=err)
+    for caveat in chosen.caveats:
+        warn(caveat)

@@ -1,0 +1,84 @@
+"""A running study in the terminal: a live status line, or plain lines where there is no terminal."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from autotune.cli.console import out, printable, say, warn
+from autotune.store.records import Check, Trial
+from autotune.study.listener import Listener
+from autotune.study.record import Record
+from autotune.study.words import result_line
+from autotune.units import format_duration
+
+STATE_STYLES = {
+    "complete": "",
+    "unsafe": "red",
+    "failed": "red",
+    "invalid": "dim",
+    "stopped": "dim",
+    "interrupted": "yellow",
+}
+_PLAIN_EVERY_S = 60
+
+
+def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:
+    say(f"\n{title}", "bold")
+    if out.is_terminal:
+        grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+        grid.add_column(style="cyan", no_wrap=True, min_width=9)
+        grid.add_column(overflow="fold")
+        for label, text in rows:
+            grid.add_row(label, Text(printable(text)))
+        out.print(grid)
+    else:
+        width = max(9, *(len(label) for label, _ in rows))
+        for label, text in rows:
+            say(f"  {label:<{width}}  {text}")
+    say()
+
+
+class Progress(Listener):
+    def __init__(self) -> None:
+        self._spinner = Spinner("dots", style="cyan")
+        self._text = ""
+        self._began = self._since = self._said = time.monotonic()
+
+    @contextlib.contextmanager
+    def live(self) -> Iterator[None]:
+        with (
+            Live(self._spinner, console=out, refresh_per_second=4, transient=True)
+            if out.is_terminal
+            else contextlib.nullcontext()
+        ):
+            yield
+
+    def plan(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
+        print_rows(title, rows)
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+    def activity(self, text: str, done: int = 0, total: int = 0) -> None:
+        now, new = time.monotonic(), text != self._text
+        if new:
+            self._text, self._since = text, now
+        status = f"{text}, {done} of {total} requests" if total > 1 else text
+        if out.is_terminal:
+            clocks = f"  {now - self._since:.0f} s, {format_duration(round(now - self._began) or 1)} in all"
+            self._spinner.update(text=Text.assemble(printable(status), (clocks, "dim")))
+        elif (new and text.startswith(("Launching", "Waiting", "Sampling"))) or now - self._said > _PLAIN_EVERY_S:
+            self._said = now
+            say(f"{status}...")
+
+    def result(self, record: Record, result: Trial | Check) -> None:
+        self._said = time.monotonic()
+        say(result_line(record, result), STATE_STYLES[result.outcome.state])

@@ -1,0 +1,72 @@
+"""`autotune replay`"""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from autotune.cli import options as o
+from autotune.cli.console import err, print_json, say, warn
+from autotune.errors import InputError
+
+_DEFAULT_IN_FLIGHT = 8
+
+
+def replay(
+    url: Annotated[str, Option("--url", metavar="URL", help="The server, ending in /v1.")],
+    workload: Annotated[Path, Option(metavar="FILE", help="Your requests.", rich_help_panel=o.WORKLOAD)],
+    model: Annotated[str | None, Option(metavar="NAME", help="The served model. Default: the first.")] = None,
+    template: o.Template = None,
+    requests: o.Requests = None,
+    output_tokens: o.OutputTokens = None,
+    max_tokens: o.MaxTokens = None,
+    temperature: o.Temperature = None,
+    encoding: o.Encoding = None,
+    time_unit: o.TimeUnit = None,
+    format: o.Format = None,
+    concurrency: o.Concurrency = None,
+    speed: o.Speed = None,
+    rate: o.Rate = None,
+    duration: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Cut off what is unfinished after this long.", rich_help_panel=o.LOAD),
+    ] = None,
+    stall_timeout: o.StallTimeout = None,
+    seed: o.Seed = None,
+    json: o.Json = False,
+) -> None:
+    """Measure a running server at one load. Its key is read from VLLM_API_KEY or OPENAI_API_KEY."""
+    from autotune.cli.background import interrupt_on_signals
+    from autotune.cli.measured import print_pass
+    from autotune.replay.calls import Sampling
+    from autotune.replay.load import Load, choose_loads
+    from autotune.replay.standalone import connect, prepare, run_pass
+    from autotune.replay.watch import DEFAULT_STALL_S
+    from autotune.units import count, parse_duration
+    from autotune.workload import ReadOptions, read_workload
+
+    interrupt_on_signals()
+    rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format))
+    kind, loads = choose_loads(concurrency, speed, rate, rows.timed)
+    if len(loads) > 1:
+        raise InputError(f"replay measures one load, and --{kind} gives {len(loads)}.", "Run it once for each.")
+    load = Load(kind, loads[0] if loads else 1 if kind == "speed" else _DEFAULT_IN_FLIGHT)
+    limit_s = parse_duration(duration, "--duration") if duration else None
+    stall_s = parse_duration(stall_timeout, "--stall-timeout") if stall_timeout else DEFAULT_STALL_S
+    endpoint = connect(url, model, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
+    sampling = Sampling(max_tokens, temperature, endpoint.context())
+    calls, warnings = prepare(rows, endpoint, load, sampling, requests, output_tokens, seed or 0)
+    for warning in warnings:
+        warn(warning)
+    say(f"Replaying {count(len(calls), 'request')} against {endpoint.model}, at {load}.", "dim", to=err)
+    result, engine, problems = run_pass(endpoint, calls, load, stall_s, limit_s)
+    if json:
+        print_json(asdict(result.metrics) | {"engine": engine and asdict(engine)})
+    else:
+        print_pass(result.metrics, engine)
+    for problem in problems:
+        warn(problem)
+    if result.metrics.failed or (result.metrics.cut_off and not limit_s):
+        raise Exit(1)

@@ -1,0 +1,16 @@
+"""Opens a stored study for the commands that read one."""
+
+from autotune.store.database import Database
+from autotune.store.store import find_study
+from autotune.study.record import Record
+
+
+def read_study(
+    db: str,
+    name: str | None,
+    goal: str | None = None,
+    latency: str | None = None,
+    slo: list[str] | None = None,
+) -> Record:
+    record = Record.load(find_study(Database(db), name))
+    return record.judged_by(record.spec.rule.changed(goal, latency, slo or None))

@@ -1,0 +1,50 @@
+"""A systemd unit that runs the server under `autotune guard`."""
+
+import getpass
+import shutil
+import sys
+from pathlib import Path
+
+from autotune.engine.command import ServeCommand
+from autotune.report.export.recommendation import Recommendation
+from autotune.units import MIB
+
+_SECRETS_FILE = "/etc/vllm/secrets.env"
+
+
+def render(chosen: Recommendation) -> str:
+    command, spec = chosen.command, chosen.spec
+    script = shutil.which("autotune", path=Path(sys.executable).parent)
+    guard = [script] if script else [sys.executable, "-m", "autotune"]
+    guard += ["guard", "--memory-floor", f"{spec.floor // MIB}MiB", "--"]
+    engine = shutil.which(command.executable) or command.executable
+    words = [*guard, engine, *command.argv[1:]]
+    service = [
+        f"User={getpass.getuser()}",
+        f"WorkingDirectory={spec.folder.replace('%', '%%') if spec.folder.isprintable() else '~'}",
+        *(f"Environment={_quote(f'{name}={value}')}" for name, value in command.plain_env.items()),
+        *([f"EnvironmentFile={_SECRETS_FILE}"] if command.secrets else []),
+        f"ExecStart={' '.join(_argument(command, word) for word in words)}",
+        "KillMode=mixed",
+        # vLLM can exit with status 0 after its engine dies.
+        "Restart=always",
+        "RestartSec=30",
+        "# Status 3 means that the guard stopped the server to save the host, and 2 a bad command.",
+        "RestartPreventExitStatus=2 3",
+    ]
+    secrets = [f"Set {', '.join(command.secrets)} in {_SECRETS_FILE}."] if command.secrets else []
+    unit = ["[Unit]", "Description=vLLM, under autotune's memory guard", "After=network-online.target"]
+    install = ["[Install]", "WantedBy=multi-user.target"]
+    return chosen.comments(*secrets) + "\n".join([*unit, "", "[Service]", *service, "", *install, ""])
+
+
+def _argument(command: ServeCommand, word: str) -> str:
+    return word if command.secret_in(word) else _quote(word.replace("$", "$$"))
+
+
+def _quote(text: str) -> str:
+    text = text.replace("%", "%%")
+    if text and all(char.isalnum() or char in "_-./:=,+@" for char in text):
+        return text
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(char if char >= " " else f"\\x{ord(char):02x}" for char in escaped) + '"'

@@ -1,0 +1,33 @@
+"""A file for `vllm serve --config`."""
+
+from collections import Counter
+
+import yaml
+
+from autotune.engine.command import Value, parse_value
+from autotune.report.export.recommendation import Recommendation
+
+
+def render(chosen: Recommendation) -> str:
+    command = chosen.command
+    uses = Counter(flag.name for flag in command.flags)
+    content: dict[str, Value | list[str]] = {"model": command.model}
+    outside: list[str] = []
+    for flag in command.flags:
+        # The file can hold neither a variable nor the same key twice.
+        if uses[flag.name] > 1 or any(map(command.secret_in, flag.values)):
+            outside += flag.words
+        elif len(flag.values) > 1:
+            content[flag.name] = list(flag.values)
+        else:
+            # vLLM drops `key: false`, so a flag that is off is written `no-key: true`.
+            content[flag.name] = _scalar(flag.values[0]) if flag.values else True
+    variables = [f"{name}={command.quote([value])}" for name, value in command.env.items()]
+    start = " ".join([*variables, command.quote([command.executable, "serve", "--config", "serve.yaml", *outside])])
+    header = chosen.comments("Save this as serve.yaml, and start it with:", f"  {start}")
+    return header + yaml.safe_dump(content, sort_keys=False, width=10_000)
+
+
+def _scalar(text: str) -> Value:
+    value = parse_value(text)
+    return value if str(value) == text else text
