@@ -83,6 +83,15 @@ class Replay:
     def wait(self, timeout: float) -> bool:
         return self._over.wait(timeout)
 
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the pass began, on the clock of its timings. 0 until then."""
+        return self._now() if self._start else 0.0
+
+    def finished(self) -> list[Timing]:
+        """The requests that have ended so far, in the order in which they did. Any thread may ask."""
+        return [timing for timing, _ in self._results.copy().values()]
+
     def result(self) -> Pass:
         if self._crash:
             raise self._crash
