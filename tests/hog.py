@@ -35,8 +35,7 @@ def observe(taken: int = 0) -> Record:
     with Path("/proc/meminfo").open("rb", buffering=0) as file:
         text = file.read(8192)
     available, anonymous, shared = (
-        int(text.partition(name)[2].split(None, 1)[0]) * 1024
-        for name in (b"MemAvailable:", b"AnonPages:", b"Shmem:")
+        int(text.partition(name)[2].split(None, 1)[0]) * 1024 for name in (b"MemAvailable:", b"AnonPages:", b"Shmem:")
     )
     return Record(time.monotonic(), available, anonymous + shared - taken)
 
