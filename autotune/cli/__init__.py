@@ -11,8 +11,10 @@ from autotune.cli.doctor import doctor
 from autotune.cli.export import export
 from autotune.cli.guard import guard
 from autotune.cli.inspect import inspect
+from autotune.cli.predict import predict
 from autotune.cli.record import record
 from autotune.cli.replay import replay
+from autotune.cli.report import report
 from autotune.cli.show import show
 from autotune.cli.stop import stop
 from autotune.cli.study import study
@@ -24,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (study, show, export, dashboard, stop, doctor, guard, inspect, record, replay):
+for command in (study, show, export, report, dashboard, predict, stop, doctor, guard, inspect, record, replay):
     app.command()(command)
 
 

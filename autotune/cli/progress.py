@@ -77,7 +77,7 @@ class Progress(Listener):
             self._spinner.update(text=Text.assemble(printable(status), (clocks, "dim")))
         elif (new and text.startswith(("Launching", "Waiting", "Sampling"))) or now - self._said > _PLAIN_EVERY_S:
             self._said = now
-            say(f"{status}...")
+            say(f"{status}..." if new else f"{status} ({now - self._since:.0f} s so far)...")
 
     def result(self, record: Record, result: Trial | Check) -> None:
         self._said = time.monotonic()

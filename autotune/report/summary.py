@@ -97,6 +97,7 @@ def verdict_summary(record: Record, verdict: Verdict) -> Json:
         "gain": interval(verdict.gain),
         "gain_from_flags": interval(verdict.from_flags),
         "gain_from_load": interval(verdict.from_load),
+        "live_gap": verdict.live_gap,
         "timeout_s": client_timeout_s(record, verdict.figures),
         "job_s": job_seconds(record, verdict.figures),
         "sustainable_speed": sustainable_speed(record, winner),

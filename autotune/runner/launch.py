@@ -1,6 +1,7 @@
 """One life of a vLLM process tree."""
 
 import contextlib
+import re
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import psutil
 from autotune.engine.command import ServeCommand
 from autotune.engine.endpoint import Endpoint
 from autotune.engine.installation import engine_environment
+from autotune.engine.live import MODULE, LiveControl, NotLive
 from autotune.engine.logs import Facts, explain, read_facts
 from autotune.engine.secrets import Scrubber, Secrets, reveal
 from autotune.errors import InputError
@@ -21,6 +23,7 @@ from autotune.guard.guarded import Guarded
 from autotune.replay.calls import Call
 from autotune.replay.client import Replay
 from autotune.replay.load import Load
+from autotune.replay.metrics import Timing
 from autotune.replay.watch import EngineWatch
 from autotune.runner.log import EngineLog
 from autotune.runner.outcome import Aborted, Outcome
@@ -33,6 +36,10 @@ _QUIET_START = 5
 _LONGEST_START_S = 2 * 3600
 # How clients reach the server. Trials use plain HTTP on loopback instead.
 _TRANSPORT = ("host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs")
+
+
+GiveUp = Callable[[Sequence[Timing]], str | None]
+"""Given the requests that have ended, says why the pass should stop early."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,9 @@ class Launch:
         log_path: Path,
         identity: str | None = None,
         tick: Callable[[int, int], None] = _ignore,
+        live: LiveControl | None = None,
     ) -> None:
+        self.live = live
         self.command, self._site, self._log_path, self._tick = command, site, log_path, tick
         self._identity = identity
         self._port = _free_port()
@@ -77,6 +86,11 @@ class Launch:
 
     def __enter__(self) -> Self:
         command = self.command.without(*_TRANSPORT).with_settings({"host": "127.0.0.1", "port": self._port})
+        if self.live:
+            try:
+                command = self.live.install(command)
+            except OSError as error:
+                raise NotLive(f"autotune's scheduler could not be written ({error.strerror})") from None
         secrets = self._site.secrets
         argv = [reveal(command, word, secrets) for word in command.argv]
         env = engine_environment({name: reveal(command, value, secrets) for name, value in command.env.items()})
@@ -99,6 +113,8 @@ class Launch:
         finally:
             self.guarded.__exit__()
             self._log.finish()
+            if self.live:
+                self.live.remove()
 
     def wait_until_ready(self) -> None:
         moved, lines, cpu_s = self.began, 0, 0.0
@@ -113,19 +129,40 @@ class Launch:
         self.start_s = time.monotonic() - self.began
         self.facts = read_facts(self._log.text())
 
-    def measure(self, calls: Sequence[Call], load: Load, limit_s: float | None = None) -> Outcome:
+    @property
+    def is_alive(self) -> bool:
+        return self.guarded.wait(0) is None
+
+    def serves(self, command: ServeCommand) -> bool:
+        return command.key == self.command.key or bool(self.live and self.live.limits_for(command))
+
+    def act_as(self, command: ServeCommand) -> None:
+        """Lowers or restores the engine's limits to those of a command that it serves."""
+        if self.live and (limits := self.live.limits_for(command)):
+            self._wait_until_idle()
+            if self.live.order(limits):
+                probe = {"model": self.endpoint.model, "prompt": "Hi", "max_tokens": 1}
+                self.endpoint.fetch("/v1/completions", probe, timeout=self._site.stall_timeout)
+                self._require_life()
+                self.live.verify()
+
+    def measure(
+        self, calls: Sequence[Call], load: Load, limit_s: float | None = None, give_up: GiveUp | None = None
+    ) -> Outcome:
         """One pass. It ends at the first failed request; after `limit_s` the unfinished ones are cut off."""
         self._wait_until_idle()
         self._loaded |= len(calls) > 1
         began, self._mark = time.monotonic(), self._log.lines
-        watch, stalled = EngineWatch(self.endpoint), False
+        watch, stalled, stopped, judged = EngineWatch(self.endpoint), False, None, began
         with (
             GpuWatch(self.command.env.get("CUDA_VISIBLE_DEVICES")) as gpus,
             Replay(self.endpoint, calls, load, running_usage=limit_s is not None) as replay,
         ):
-            while not replay.wait(_TICK_S) and not replay.first_error and not stalled:
+            while not replay.wait(_TICK_S) and not replay.first_error and not stalled and not stopped:
                 self.check(replay.done, len(calls))
                 stalled = watch.quiet_for(replay) > self._site.stall_timeout
+                if give_up and time.monotonic() - judged > 1:
+                    stopped, judged = give_up(replay.finished()), time.monotonic()
                 if limit_s is not None and time.monotonic() - began > limit_s:
                     break
         if stalled:
@@ -136,10 +173,12 @@ class Launch:
             reason = self._scrub(f"The request from line {failure.line} failed: {failure.error}").rstrip(".") + "."
         # A trip just as the last answer arrives still condemns the pass.
         self._require_life()
+        if self.live:
+            self.live.verify()
         steady = result.metrics.steady_tokens_per_s
         return Outcome(
-            "failed" if reason else "complete",
-            reason,
+            "failed" if reason else "stopped" if stopped else "complete",
+            reason or stopped,
             metrics=replace(result.metrics, output_tokens_per_s=steady) if steady else result.metrics,
             engine=watch.use(),
             gpu=gpus.use(self.guarded.pids()),
@@ -171,8 +210,12 @@ class Launch:
             self._blame_log(None)
 
     def _blame_log(self, status: int | None) -> NoReturn:
-        failure = explain(self._log.text(self._mark), self.command, status)
+        log = self._log.text(self._mark)
+        failure = explain(log, self.command, status)
         memory = failure.kind == "memory"
+        # The name is in every such launch's log, but only a fault in the subclass puts it in an error.
+        if self.live and not memory and re.search(rf"{MODULE}\.py|(rror|unrecognized).*({MODULE}|scheduler.cls)", log):
+            raise NotLive(f"the engine failed with autotune's scheduler: {failure.cause.rstrip('.')}")
         outcome = Outcome("unsafe" if memory else "failed", failure.cause, out_of_memory=memory, bound=failure.bound)
         self._raise(outcome, failure.kind)
 

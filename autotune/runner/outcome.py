@@ -31,6 +31,9 @@ class Outcome:
             raise ValueError("A complete outcome has metrics, and any other has a reason.")
 
 
+PENDING = Outcome("interrupted", "Not measured yet.")
+
+
 class Aborted(Exception):
     """The launch cannot go on. `kind` is that of the failure in the engine's log, if it had one."""
 

@@ -54,6 +54,8 @@ class LaunchRecord:
     seconds: float = 0
     start_s: float | None = None
     facts: Facts | None = None
+    limits: dict[str, int] | None = None
+    """The batch limits that the engine resolved, if the scheduler subclass reported them."""
     memory: tuple[tuple[float, int], ...] = ()
     """Seconds since the start, and the lowest available bytes."""
     ended: bool = False

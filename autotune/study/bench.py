@@ -1,18 +1,20 @@
 """Runs a study's launches, and writes down each step before it is taken."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from autotune.engine.command import describe_settings
+from autotune.engine.command import ServeCommand, describe_settings
+from autotune.engine.live import LiveControl
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.guarded import boot_id, end_leftovers, new_identity
 from autotune.guard.settle import Footprint, settle
 from autotune.replay.calls import Call
 from autotune.replay.load import Load
-from autotune.runner.launch import Launch, Site
+from autotune.runner.launch import GiveUp, Launch, Site
 from autotune.runner.outcome import Aborted, Outcome
 from autotune.store.records import Check, LaunchRecord, Trial
 from autotune.study.listener import Listener
@@ -35,7 +37,7 @@ class Bench:
         self.work: Work | None = None
         self.deadline: float | None = None
         self.launch: Launch | None = None
-        self.steps: list[tuple[float, int]] = []
+        self.steps: list[tuple[float, int]] = [(0, 0)]
         """The running engine's loads so far, each with the lowest available memory."""
         self._stack = contextlib.ExitStack()
         self._footprint: Footprint | None = None
@@ -55,27 +57,36 @@ class Bench:
                 self.launch.guarded.stop(1)
                 self.record.store.save(launch=self._progress())
 
-    def serves(self, attempt: Attempt) -> bool:
-        return self.launch is not None and self.launch.command.key == attempt.command.key
+    def serves(self, command: ServeCommand) -> bool:
+        """Whether the running engine is this command's, or can act as it."""
+        return self.launch is not None and self.launch.serves(command)
 
-    def engine(self, attempt: Attempt) -> Launch:
-        """A ready engine for the attempt: the running one, or a new one. Raises `Aborted`."""
-        if self.launch is None or not self.serves(attempt):
-            try:
-                return self._start(attempt)
-            except Aborted as abort:
-                if abort.kind != "transient":
-                    raise
-                self._listener.note(f"{abort.outcome.reason} The settings are not at fault, so it is tried again.")
-                self.close(abort.outcome.reason)
-                return self._start(attempt)
-        return self.launch
+    def start(self, attempt: Attempt, live: bool) -> None:
+        """Replaces the running engine with a ready one for the attempt. Raises `Aborted`."""
+        try:
+            self._start(attempt, live)
+        except Aborted as abort:
+            if abort.kind != "transient":
+                raise
+            self._listener.note(f"{abort.outcome.reason} The settings are not at fault, so it is tried again.")
+            self.close(abort.outcome.reason)
+            self._start(attempt, live)
 
-    def measure(self, attempt: Attempt, calls: Sequence[Call], load: Load, limit_s: float | None = None) -> Outcome:
-        launch = self.engine(attempt)
+    def measure(
+        self,
+        attempt: Attempt,
+        calls: Sequence[Call],
+        load: Load,
+        limit_s: float | None = None,
+        give_up: GiveUp | None = None,
+    ) -> Outcome:
+        launch = self.launch
+        assert launch
         self.doing(f"{_title(attempt)}: {load}", attempt)
-        outcome = launch.measure(calls, load, limit_s)
-        self.steps.append((load.level, outcome.lowest_memory or 0))
+        launch.act_as(attempt.command)
+        outcome = launch.measure(calls, load, limit_s, give_up)
+        if load.level > self.steps[-1][0]:
+            self.steps.append((load.level, outcome.lowest_memory or 0))
         return outcome
 
     def finish(self, *results: Attempt) -> None:
@@ -121,7 +132,7 @@ class Bench:
             self.record.store.save_activity(activity)
         self._listener.activity(activity)
 
-    def _start(self, attempt: Attempt) -> Launch:
+    def _start(self, attempt: Attempt, live: bool) -> None:
         self.close()
         record, command = self.record, attempt.command
         available, gpus = settle(self._footprint, self._site.floor, command.env.get("CUDA_VISIBLE_DEVICES"), self._wait)
@@ -139,14 +150,15 @@ class Bench:
         record.add(launch=entry)
         what = describe_settings(command.changes_from(record.spec.baseline)) or "the baseline"
         self.doing(f"Launching {what}")
-        launch = Launch(command, self._site, record.store.log_path(entry.number), entry.identity, self._tick)
+        log = record.store.log_path(entry.number)
+        control = LiveControl(log.with_suffix(".live"), command) if live else None
+        launch = Launch(command, self._site, log, entry.identity, self._tick, control)
         self.launch = self._stack.enter_context(launch)
         launch.wait_until_ready()
         if self.work:
             self.doing("Warming up")
             self.work.warm_up(launch, record.load_of(attempt.load))
         self.steps = [(0, launch.guarded.lowest(time.monotonic()))]
-        return launch
 
     def _progress(self) -> LaunchRecord:
         entry, launch = self.record.launches[-1], self.launch
@@ -160,6 +172,7 @@ class Bench:
             seconds=time.monotonic() - launch.began,
             start_s=launch.start_s or None,
             facts=launch.facts,
+            limits=(launch.live and launch.live.launched) or entry.limits,
             memory=tuple((round(group[-1][0], 2), min(level for _, level in group)) for group in groups),
         )
 
@@ -184,6 +197,7 @@ def reconcile(record: Record, reason: str) -> list[Attempt]:
     """Closes the launches that a run left open, and returns what they were attempting."""
     closed: list[Attempt] = []
     for entry in [launch for launch in record.launches if not launch.ended]:
+        shutil.rmtree(record.store.log_path(entry.number).with_suffix(".live"), ignore_errors=True)
         attempt, outcome = entry.attempt, Outcome("interrupted", reason)
         if entry.boot_id == boot_id():
             end_leftovers(entry.identity)

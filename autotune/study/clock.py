@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from statistics import median
 
+from autotune.engine.live import SEQS
 from autotune.engine.model import ModelShape
 from autotune.study.record import Record
-from autotune.study.space import SEQS
 
 # Before any launch is timed: 30 s for a small model, and about ten minutes for 50 GiB of weights.
 _BARE_LAUNCH_S = 30

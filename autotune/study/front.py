@@ -22,12 +22,15 @@ class Field:
     rule: Rule
     floor: int = 0
     fixed_load: float | None = None
+    without_live: bool = False
 
     def latency(self, trial: Trial) -> float:
         return self.rule.latency.of(trial.outcome)
 
     def is_measured(self, trial: Trial) -> bool:
-        """Whether it is complete, and did not go below a floor that has been raised since."""
+        """Whether it is complete, is trusted, and did not go below a floor that has been raised since."""
+        if trial.live and self.without_live:
+            return False
         return trial.outcome.state == "complete" and (trial.outcome.lowest_memory or self.floor) >= self.floor
 
     def measured(self) -> list[Trial]:

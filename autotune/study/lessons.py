@@ -61,7 +61,7 @@ def ruled_out(command: ServeCommand, load: float, trials: Sequence[Trial]) -> st
     return None
 
 
-def hopeless(trials: Sequence[Trial]) -> str | None:
+def common_failure(trials: Sequence[Trial]) -> str | None:
     """The failure that other settings evidently do not cure, if nothing has worked so far."""
     if any(trial.outcome.state == "complete" for trial in trials):
         return None

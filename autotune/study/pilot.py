@@ -99,6 +99,8 @@ class Pilot:
             sampling=self._sampling,
             pace=pace,
             kv_tokens=kv_tokens,
+            token_ratio=sum(slot.prompt_tokens for slot in slots)
+            / max(1, sum(self._requests[slot.index].size for slot in slots)),
             lengths=self._lengths(slots),
             warnings=tuple(self._warnings(slots, held_out, loads)),
         )

@@ -3,11 +3,12 @@
 import math
 from statistics import fmean
 
+from autotune.engine.live import LIVE_FLAGS, SEQS, TOKENS
 from autotune.guard.budget import Accountant
 from autotune.replay.calls import DEFAULT_MAX_TOKENS
 from autotune.study.clock import Clock
 from autotune.study.record import Record
-from autotune.study.space import SEQS, TOKENS, describe_space, size
+from autotune.study.space import describe_space, size
 from autotune.study.spec import Setup
 from autotune.units import count, format_duration, format_size
 
@@ -45,11 +46,11 @@ def outline(record: Record, accountant: Accountant) -> Rows:
     clock = Clock(record, accountant.shape)
     return [
         *rows,
-        ("Time", f"{_time(record, clock, spec.rounds > 0)} (a guess until the first launch is timed)"),
+        ("Time", f"{_time(record, clock, spec.rounds > 0, False)} (a guess until the first launch is timed)"),
     ]
 
 
-def detail(record: Record, setup: Setup, confirming: bool) -> Rows:
+def detail(record: Record, setup: Setup, confirming: bool, live: bool) -> Rows:
     spec, clock = record.spec, Clock(record)
     prompts = fmean(slot.prompt_tokens for slot in setup.slots)
     cache = f"; the KV cache holds {setup.kv_tokens:,} tokens" if setup.kv_tokens else ""
@@ -69,8 +70,9 @@ def detail(record: Record, setup: Setup, confirming: bool) -> Rows:
             f"{len(setup.slots):,} a trial, with prompts of {prompts:,.0f} tokens on average{cache}",
         ),
         ("Answers", setup.lengths),
+        ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
         ("Confirm", rounds),
-        ("Time", f"{_time(record, clock, confirming)}; a launch takes {format_duration(clock.launch_s())}"),
+        ("Time", f"{_time(record, clock, confirming, live)}; a launch takes {format_duration(clock.launch_s())}"),
     ]
 
 
@@ -85,7 +87,7 @@ def _loads(record: Record, loads: tuple[float, ...]) -> str:
     return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(record.load_of(top)) for top in loads[-1:])])
 
 
-def _time(record: Record, clock: Clock, confirming: bool) -> str:
+def _time(record: Record, clock: Clock, confirming: bool, live: bool) -> str:
     spec, setup = record.spec, record.setup
     loads = (setup.loads if setup else spec.loads) or (1, 1, 1)
     space = setup.space if setup else spec.space
@@ -94,7 +96,10 @@ def _time(record: Record, clock: Clock, confirming: bool) -> str:
         0,
         trials - sum(trial.outcome.state != "invalid" or not spec.trials for trial in record.binding_trials),
     )
-    seconds = math.ceil(left / len(loads)) * clock.launch_s() + left * fmean(map(clock.pass_s, loads))
+    launches = math.ceil(left / len(loads))
+    if live:
+        launches = min(launches, size({name: values for name, values in space.items() if name not in LIVE_FLAGS}))
+    seconds = launches * clock.launch_s() + left * fmean(map(clock.pass_s, loads))
     seconds += clock.confirmation_s() if confirming else 0
     if spec.budget_s is None:
         return f"up to about {format_duration(seconds)}, with no --budget"

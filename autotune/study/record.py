@@ -24,6 +24,8 @@ class Record:
     trials: list[Trial] = dataclasses.field(default_factory=list)
     checks: list[Check] = dataclasses.field(default_factory=list)
 
+    _by_command: dict[str, list[Trial]] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
     @classmethod
     def load(cls, store: Store) -> Self:
         stored = store.contents()
@@ -41,17 +43,27 @@ class Record:
         # The user cannot choose how fast traffic arrives, so only that load can be recommended.
         loads = self.setup.loads if self.setup else spec.loads
         fixed = min(loads, key=lambda load: abs(load - 1)) if spec.load_kind == "speed" and loads else None
-        return Field(tuple(self.trials), spec.rule, spec.floor, fixed)
+        return Field(tuple(self.trials), spec.rule, spec.floor, fixed, spec.live_set_aside)
 
     @property
     def binding_trials(self) -> list[Trial]:
         """The trials that are not to be made again."""
-        return [
-            trial
-            for trial in self.trials
-            if trial.outcome.state in ("complete", "stopped")
-            or (trial.outcome.state != "interrupted" and trial.number >= self.spec.forgiven[0])
-        ]
+        return [trial for trial in self.trials if self._binds(trial)]
+
+    def made(self, command: ServeCommand) -> list[Trial]:
+        """The binding trials of this command."""
+        for trial in self.trials[sum(map(len, self._by_command.values())) :]:
+            self._by_command.setdefault(trial.command.key, []).append(trial)
+        return [trial for trial in self._by_command.get(command.key, ()) if self._binds(trial)]
+
+    def _binds(self, trial: Trial) -> bool:
+        if trial.outcome.state in ("complete", "stopped"):
+            return not (trial.live and self.spec.live_set_aside)
+        return trial.outcome.state != "interrupted" and trial.number >= self.spec.forgiven[0]
+
+    def trusts_live(self) -> bool:
+        verdict = self.verdict()
+        return not self.spec.live_set_aside and not (verdict and verdict.live_misled)
 
     @property
     def binding_checks(self) -> list[Check]:
@@ -65,7 +77,7 @@ class Record:
     @property
     def measured(self) -> int:
         """The trials that count towards --trials: those that took engine time and came to an end."""
-        return sum(trial.outcome.state != "invalid" for trial in self.binding_trials)
+        return sum(trial.launch is not None for trial in self.binding_trials)
 
     @property
     def spent_s(self) -> float:

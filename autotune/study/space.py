@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from autotune.engine.command import Flag, Value, parse_value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
+from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.parse import flag_name
 from autotune.engine.rules import UNTUNABLE
 from autotune.engine.secrets import is_secret
 from autotune.errors import InputError
 
 Space = dict[str, tuple[Value, ...]]
-SEQS, TOKENS = "max-num-seqs", "max-num-batched-tokens"
 
 _EXAMPLE = "Write it like max-num-seqs=4,16,64 or max-num-batched-tokens=256..8192."
 _RANGE_STEPS = 8

@@ -48,6 +48,8 @@ class Spec:
     """Why the baseline is not the given command."""
     folder: str = ""
     unified: bool = False
+    live_set_aside: bool = False
+    """Whether real launches contradicted the live trials, which then no longer count."""
 
     # A later run may change these.
     rule: Rule
@@ -90,6 +92,8 @@ class Setup:
     sampling: Sampling
     pace: Pace
     kv_tokens: int | None
+    token_ratio: float = 1
+    """Real prompt tokens for each one that is estimated without a tokenizer."""
     lengths: str
     """Where the output lengths came from."""
     warnings: tuple[str, ...] = ()

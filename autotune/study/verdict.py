@@ -7,7 +7,7 @@ from statistics import median
 from typing import Literal
 
 from autotune.engine.command import ServeCommand
-from autotune.runner.outcome import Outcome
+from autotune.runner.outcome import PENDING, Outcome
 from autotune.store.records import Check, Trial
 from autotune.study.front import Field
 from autotune.study.lessons import as_demanding
@@ -16,6 +16,8 @@ from autotune.study.stats import Gain, paired_gain
 
 Metric = Literal["throughput", "latency"]
 BURST = 256
+# The gap is a ratio of four measurements, two of them single ones, so noise alone often makes it 10%.
+_LARGE_GAP = 1.25
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,7 @@ class Contest:
         """What to measure, in order. Sides go first equally often, so that drift favours neither."""
         ours = sorted((side for side in (self.baseline, self.bridge) if side), key=lambda side: side.load)
         sides = [self.finalist, *ours] if number.bit_count() % 2 else [*ours, self.finalist]
-        return [Check("round", side.command, side.load, _PENDING, self.key, number) for side in sides]
-
-
-_PENDING = Outcome("interrupted", "Not measured yet.")
+        return [Check("round", side.command, side.load, PENDING, self.key, number) for side in sides]
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class Verdict:
     from_flags: Gain | None = None
     from_load: Gain | None = None
     why: Literal["best", "gain", "no gain", "load", "baseline unfit"] = "best"
+    live_gap: float | None = None
+    """A live finalist's gain in real launches over its gain in the search. The baseline cancels any drift."""
     burst: Outcome | None = None
     todo: tuple[Check, ...] = ()
     """The measurements that the confirmation needs next."""
@@ -64,6 +65,10 @@ class Verdict:
     @property
     def claimed(self) -> bool:
         return self.why == "gain"
+
+    @property
+    def live_misled(self) -> bool:
+        return self.live_gap is not None and not 1 / _LARGE_GAP < self.live_gap < _LARGE_GAP
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,9 @@ class Judge:
             flags = self._gain(contest.metric, ours, between) if bridge else None
             load = self._gain(contest.metric, between, theirs) if bridge else None
             verdict = replace(verdict, gain=gain, from_flags=flags, from_load=load)
+            if finalist.live:
+                searched = self._ratio(contest.metric, finalist.outcome, baseline.outcome)
+                verdict = replace(verdict, live_gap=gain.ratio / searched)
             if gain.significant:
                 only_load = flags and load and load.significant and not flags.significant
                 if only_load and bridge and bridge in pool and self._within_limits(between):
@@ -177,7 +185,7 @@ class Judge:
 
 
 def _burst_of(trial: Trial) -> Check:
-    return Check("burst", trial.command, BURST, _PENDING)
+    return Check("burst", trial.command, BURST, PENDING)
 
 
 def _digest(trials: Sequence[int | None], rule: Rule, rounds: int) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
 
 from autotune.engine.command import ServeCommand, describe_settings
@@ -163,7 +163,15 @@ def _details(record: Record, verdict: Verdict) -> list[str]:
         details.append(
             f"Confirmed in {count(contest.rounds, 'round')} of real launches{fresh}, and by a burst of {BURST}."
         )
+    if verdict.live_gap:
+        details.append(live_gap(verdict))
     return [*details, *verdict.rejected]
+
+
+def live_gap(verdict: Verdict) -> str:
+    gap = f"{(verdict.live_gap or 1) - 1:+.1%}"
+    trust = " That is a large gap, so live trials are no longer trusted." if verdict.live_misled else ""
+    return f"Against the baseline, the finalist did {gap} in real launches compared with its live trial.{trust}"
 
 
 def sustainable_speed(record: Record, winner: Trial) -> float | None:
@@ -235,4 +243,5 @@ def _caveats(record: Record, verdict: Verdict) -> list[str]:
         "throttled": "A GPU was throttled during this measurement.",
         "GPU shared": "Another process used the GPU during this measurement.",
     }
-    return caveats + [explanations[mark] for mark in marks(winner) if mark in explanations] + last
+    found = {mark for outcome in verdict.figures for mark in marks(replace(winner, outcome=outcome))}
+    return caveats + [text for mark, text in explanations.items() if mark in found] + last

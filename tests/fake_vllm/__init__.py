@@ -32,6 +32,8 @@ At start-up:
     escape          the child starts its own session, and the server leaves it running at shutdown
     ignore_sigterm  the server and the child both ignore SIGTERM
     leak_key        log the API key in the clear, where the real engine prints '***'
+    subclass        --scheduler-cls is, by `mode`: "ignored", "broken" (its base class is missing), "disobeyed"
+                    (the sequence limit stays as launched) or "flattered" (steps are quicker once it is lower)
 
 On the engine when a request arrives, each at most once a launch:
 
@@ -60,7 +62,7 @@ Every event has "event", "pid" and "time" (seconds since the epoch):
     request  "path", "body" and "in_flight", for each completion request that passes authentication
 
 The scheduler and the API honour the batch limits, the context length, prefix caching, the block size,
-the served names, the API keys, --stream-interval and --enable-prompt-tokens-details. Other flags are
+the served names, the API keys, --scheduler-cls, --stream-interval and --enable-prompt-tokens-details. Other flags are
 parsed and recorded only.
 """
 

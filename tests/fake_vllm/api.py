@@ -95,7 +95,7 @@ class Api:
         sequence.on_token = on_token
         connection.on_disconnect = lambda: self._release(reply)
         self._replies.add(reply)
-        self.scheduler.add(sequence)
+        self.scheduler.add_request(sequence)
 
     def _release(self, reply: Reply) -> None:
         self._replies.discard(reply)

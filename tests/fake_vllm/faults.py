@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-STARTUP_KINDS = {"exit", "hang", "hog", "escape", "ignore_sigterm", "leak_key"}
+STARTUP_KINDS = {"exit", "hang", "hog", "escape", "ignore_sigterm", "leak_key", "subclass"}
 ENGINE_KINDS = {"hog", "crash", "stall", "slow_prefill"}
 REQUEST_KINDS = {
     "http_error",

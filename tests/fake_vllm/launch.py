@@ -13,9 +13,9 @@ from fake_vllm.api import Api
 from fake_vllm.config import Config
 from fake_vllm.connection import Connection
 from fake_vllm.core import EngineCore
+from fake_vllm.custom import make_scheduler
 from fake_vllm.faults import Faults
 from fake_vllm.log import Log
-from fake_vllm.scheduler import Scheduler
 
 BACKLOG = 8192
 DEAD_ENGINE_S = 0.3  # How long /health answers 503 before the server stops; up to 5 s in vLLM.
@@ -45,7 +45,7 @@ def launch(config: Config, flags: dict, given: dict) -> int:
             log.error("RuntimeError: Engine core initialization failed. See root cause above.")
             return fired.get("exit", {}).get("code", 1)
         log.info(f"Starting vLLM server on http://127.0.0.1:{listener.getsockname()[1]}")
-        api = Api(config, flags, faults, Scheduler(config, flags), core)
+        api = Api(config, flags, faults, make_scheduler(config, flags, fired), core)
         asyncio.run(_serve(api, listener, obey_sigterm="ignore_sigterm" not in fired))
         log.info("[shutdown] API server: shutdown triggered")
         return 0

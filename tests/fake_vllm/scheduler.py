@@ -5,6 +5,7 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from fake_vllm import settings
 from fake_vllm.config import Config
@@ -36,9 +37,12 @@ class Scheduler:
         self.counters: Counter[str] = Counter()
         self._config = config
         self._flags = flags
-        self._max_seqs = flags["max-num-active-seqs"] or flags["max-num-seqs"]
-        self._max_tokens = flags["max-num-scheduled-tokens"] or flags["max-num-batched-tokens"]
-        self._max_chunk = flags["long-prefill-token-threshold"] or self._max_tokens
+        # The limits and three methods have vLLM's names, so that a subclass for vLLM works here too.
+        self._seqs_name = "max_num_running_reqs" if config.version.startswith("0.17") else "max_num_active_reqs"
+        self.max_num_running_reqs = flags["max-num-seqs"]
+        setattr(self, self._seqs_name, flags["max-num-active-seqs"] or flags["max-num-seqs"])
+        self.max_num_scheduled_tokens = flags["max-num-scheduled-tokens"] or flags["max-num-batched-tokens"]
+        self.scheduler_config = SimpleNamespace(long_prefill_token_threshold=flags["long-prefill-token-threshold"] or 0)
         self._kv_used = 0
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._work = asyncio.Event()
@@ -56,7 +60,10 @@ class Scheduler:
             usage += (1 - usage) / 2 * (now - self._paused_at) / (self._paused_until - self._paused_at)
         return usage
 
-    def add(self, sequence: Sequence) -> None:
+    def get_num_unfinished_requests(self) -> int:
+        return self.in_flight
+
+    def add_request(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self._work.set()
 
@@ -79,8 +86,8 @@ class Scheduler:
                 self._work.clear()
                 await self._work.wait()
                 step_end = time.monotonic()
-            batch, tokens = self._schedule()
-            cost = self._config.step_s + tokens * self._config.token_s
+            batch = self.schedule().num_scheduled_tokens
+            cost = self._config.step_s + sum(batch.values()) * self._config.token_s
             step_end = max(step_end, time.monotonic() - TIMER_SLACK_S) + cost
             await asyncio.sleep(step_end - time.monotonic())
             while time.monotonic() < self._paused_until:
@@ -89,18 +96,19 @@ class Scheduler:
                 if sequence in self.running and not sequence.pending:
                     self._emit(sequence)
 
-    def _schedule(self) -> tuple[list[Sequence], int]:
+    def schedule(self) -> SimpleNamespace:
         """Serves running sequences first, then admits waiting ones while the limits allow."""
-        batch, budget, preempted = [], self._max_tokens, False
+        batch, budget, preempted = {}, self.max_num_scheduled_tokens, False
+        chunk = self.scheduler_config.long_prefill_token_threshold or budget
         for sequence in list(self.running):
-            tokens = min(sequence.pending, budget, self._max_chunk)
+            tokens = min(sequence.pending, budget, chunk)
             while sequence in self.running and self._kv_used + tokens > self.capacity:
                 self._preempt(next(reversed(self.running)))
                 preempted = True
             if tokens and sequence in self.running:
-                budget -= self._compute(sequence, tokens)
-                batch.append(sequence)
-        while self.waiting and budget and len(self.running) < self._max_seqs and not preempted:
+                batch[sequence] = self._compute(sequence, tokens)
+                budget -= tokens
+        while self.waiting and budget and len(self.running) < self._seat_count() and not preempted:
             sequence = self.waiting[0]
             if self._kv_used + sequence.pending > self.capacity:
                 break
@@ -108,9 +116,12 @@ class Scheduler:
                 break
             self.running[self.waiting.popleft()] = None
             self._compute(sequence, self._look_up(sequence))
-            budget -= self._compute(sequence, min(sequence.pending, budget, self._max_chunk))
-            batch.append(sequence)
-        return batch, self._max_tokens - budget
+            batch[sequence] = self._compute(sequence, min(sequence.pending, budget, chunk))
+            budget -= batch[sequence]
+        return SimpleNamespace(num_scheduled_tokens=batch)
+
+    def _seat_count(self) -> int:
+        return getattr(self, self._seqs_name)
 
     def _compute(self, sequence: Sequence, tokens: int) -> int:
         sequence.computed += tokens

@@ -1,0 +1,110 @@
+"""Our side of the scheduler subclass: loads it into a launch, gives it orders and checks that it obeys."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from autotune.engine import autotune_scheduler
+from autotune.engine.autotune_scheduler import CHUNK, SEQS, TOKENS
+from autotune.engine.command import ServeCommand
+from autotune.engine.flags import Catalogue
+
+__all__ = ["CHUNK", "LIVE_FLAGS", "MODULE", "SEQS", "TOKENS", "LiveControl", "NotLive", "obstacle"]
+
+LIVE_FLAGS = (SEQS, TOKENS, CHUNK)
+MODULE = "autotune_scheduler"
+# Each of these replaces the scheduler, runs several, or makes its limits differ from the flags.
+_OBSTACLES = (
+    "scheduler-cls",
+    "max-num-active-seqs",
+    "max-num-scheduled-tokens",
+    "speculative-config",
+    "spec-method",
+    "long-prefill-token-threshold-adaptive",
+)
+
+Limits = dict[str, int]
+
+
+class NotLive(Exception):
+    """The engine did not take or keep the limits. The message says how."""
+
+
+def obstacle(command: ServeCommand, flags: Catalogue) -> str | None:
+    """Why this command's limits cannot be changed while it runs."""
+    if "scheduler-cls" not in flags:
+        return "this vLLM has no --scheduler-cls"
+    if (command.number("data-parallel-size") or 1) > 1:
+        return "data parallelism runs several schedulers"
+    used = (flag.name for flag in command.flags if flag.name.partition(".")[0] in _OBSTACLES)
+    return next((f"the command has --{name}" for name in used), None)
+
+
+class LiveControl:
+    def __init__(self, folder: Path, command: ServeCommand) -> None:
+        self._folder, self._command = folder, command
+        self._number = 0
+        self._limits: Limits | None = None
+
+    def install(self, command: ServeCommand) -> ServeCommand:
+        """The command to launch. The folder holds the subclass alone, so nothing else can be imported from it."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        shutil.copyfile(autotune_scheduler.__file__, self._folder / f"{MODULE}.py")
+        inherited = command.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        path = os.pathsep.join(filter(None, [inherited, str(self._folder)]))
+        return command.with_settings({"scheduler-cls": f"{MODULE}.LiveScheduler"}).with_env({"PYTHONPATH": path})
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def launched(self) -> Limits | None:
+        """The limits that the engine resolved. None if the subclass has not answered."""
+        launched: Limits | None = self._report().get("launched")
+        return launched
+
+    def limits_for(self, command: ServeCommand) -> Limits | None:
+        """The limits under which the running engine acts as this command would, if there are any."""
+        host, launched = self._command, self.launched
+        if not launched or command.without(*LIVE_FLAGS).key != host.without(*LIVE_FLAGS).key:
+            return None
+        if any(command.get(name) is None and host.get(name) is not None for name in LIVE_FLAGS):
+            return None
+        limits = {name: int(launched[name] if (n := command.number(name)) is None else n) for name in LIVE_FLAGS}
+        # As vLLM does for a sequence limit that is left to it.
+        limits[SEQS] = min(limits[SEQS], limits[TOKENS])
+        return limits if limits[SEQS] <= launched[SEQS] and limits[TOKENS] <= launched[TOKENS] else None
+
+    def order(self, limits: Limits) -> bool:
+        """Whether these are new. The engine takes them with its next request, if it is idle then."""
+        if limits == (self._limits or self.launched):
+            return False
+        self._number, self._limits = self._number + 1, limits
+        draft = self._folder / "order.draft"
+        try:
+            draft.write_text(json.dumps({"number": self._number, "limits": limits}))
+            draft.replace(self._folder / "order.json")
+        except OSError as error:
+            raise NotLive(f"the order could not be written ({error.strerror})") from None
+        return True
+
+    def verify(self) -> None:
+        """Raises unless the last order was acknowledged, and no step since has gone beyond it."""
+        if self._limits is None:
+            return
+        report = self._report()
+        if report.get("number") != self._number:
+            raise NotLive("the engine did not acknowledge the new limits")
+        if report["refusal"]:
+            raise NotLive(report["refusal"])
+        for name, limit in self._limits.items():
+            if limit and report["peaks"][name] > limit:
+                raise NotLive(f"a step reached {report['peaks'][name]} with {name} set to {limit}")
+
+    def _report(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self._folder / "report.json").read_text()))
+        except (OSError, ValueError):
+            return {}

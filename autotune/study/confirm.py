@@ -1,0 +1,54 @@
+"""Makes the measurements that the verdict asks for, until it asks for none."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.engine.live import SEQS
+from autotune.replay.load import Load
+from autotune.runner.outcome import Aborted
+from autotune.store.records import Check
+from autotune.study.bench import Bench
+from autotune.study.clock import Clock
+from autotune.study.listener import Listener
+
+_FINALISTS = 5
+
+
+def confirm(bench: Bench, listener: Listener) -> None:
+    record, clock = bench.record, Clock(bench.record)
+    while (verdict := record.verdict()) and (todo := verdict.todo) and len(verdict.rejected) < _FINALISTS:
+        if todo[0].kind == "burst":
+            cost = clock.burst_s() / 2 + (0 if bench.serves(todo[0].command) else clock.launch_s())
+        else:
+            # Each round has launches of its own, so that the rounds are independent.
+            bench.close()
+            cost = len({check.command.key for check in todo}) * clock.launch_s()
+            cost += sum(clock.pass_s(check.load, check.command.number(SEQS)) for check in todo)
+        if bench.deadline is not None and time.monotonic() + cost > bench.deadline:
+            listener.note("The budget cannot hold the rest of the confirmation.")
+            break
+        _measure(bench, todo, clock.burst_s())
+    bench.close()
+
+
+def _measure(bench: Bench, checks: Sequence[Check], burst_s: float) -> None:
+    """Stores a round only when it is whole, since halves measured hours apart are no pair."""
+    assert bench.work
+    done = []
+    for check in checks:
+        try:
+            if not bench.serves(check.command):
+                bench.start(check, live=False)
+            if check.kind == "burst":
+                outcome = bench.measure(check, bench.work.burst(), Load("concurrency", check.load), limit_s=burst_s)
+            else:
+                outcome = bench.measure(check, bench.work.confirmation, bench.record.load_of(check.load))
+        except Aborted as abort:
+            bench.lose(check, abort)
+            return
+        done.append(replace(check, outcome=outcome, launch=bench.number))
+        if outcome.state != "complete":
+            done = done[-1:]
+            break
+    bench.finish(*done)
