@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from autotune.report import export
+from autotune.report import export, output
 from autotune.report.summary import summary
+from autotune.report.table import trials_csv
 from autotune.store.database import DEFAULT_DB, Database
 from autotune.store.records import Check
 from autotune.store.records import Trial as StoredTrial
@@ -87,6 +88,14 @@ class Study:
         trial: int | None = None,
     ) -> str:
         return export.render(export.recommend(self._record, trial), format)
+
+    def report(self, path: str | Path = "autotune-report.html") -> Path:
+        """Writes the offline HTML report, or the trials if the path ends in `.csv`, and returns the path."""
+        return output.write(self._record, path)
+
+    def to_csv(self) -> str:
+        """The trials, one to a row."""
+        return trials_csv(self._record)
 
     def to_dict(self) -> dict[str, Any]:
         """What `autotune show --json` prints."""

@@ -1,0 +1,35 @@
+"""`autotune report`"""
+
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from autotune.cli import options as o
+from autotune.cli.console import say
+
+
+def report(
+    db: o.Db = "autotune.db",
+    name: o.Name = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Default autotune-report.html, or autotune-trials.csv. `-` is stdout."),
+    ] = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="html, or csv for the trials. Default: by the file's ending.")
+    ] = None,
+    goal: o.Goal = None,
+    latency: o.Latency = None,
+    slo: o.Slo = None,
+) -> None:
+    """Write a study's review as one offline HTML file, or its trials as CSV."""
+    from autotune.cli.stored import read_study
+    from autotune.report.output import format_for, render, write
+
+    format = format_for(out, format)
+    record = read_study(db, name, goal, latency, slo)
+    if out == "-":
+        sys.stdout.buffer.write(render(record, format))
+    else:
+        say(f"Wrote {write(record, out, format)}")

@@ -1,0 +1,122 @@
+"""Which flags mattered, from trials that differ in one thing only."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, variance
+
+from autotune.engine.command import to_number
+from autotune.runner.outcome import Outcome
+from autotune.store.records import Trial
+from autotune.study.record import Record
+from autotune.study.rule import throughput
+from autotune.study.verdict import Metric
+
+DEFAULT = "default"
+# Without repeated measurements the noise is unknown. Launches of one command on a busy host differ by this much.
+_ASSUMED_NOISE = 0.10
+_LEAST_NOISE = 0.03
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The median change from one value to another, over pairs of trials that are otherwise the same."""
+
+    worse: str
+    better: str
+    pairs: int
+    throughput: float
+    latency: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    name: str
+    trials: dict[str, list[Trial]]
+    """By value, in rising order."""
+    best: dict[str, Trial]
+    largest: Comparison | None
+    size: float
+    """The largest comparison's factor in the goal's metric, less 1."""
+    widest: float
+    """The same for the single pair that differs most. A flag may matter only beside certain others."""
+
+
+@dataclass(frozen=True)
+class Effects:
+    record: Record
+    metric: Metric
+
+    def of(self, outcome: Outcome) -> float:
+        figure = throughput(outcome) if self.metric == "throughput" else self.record.spec.rule.latency.of(outcome)
+        return max(figure, 1e-9)
+
+    def around(self, focus: Trial) -> list[Effect]:
+        """The flags at the focus's load, since a limit does nothing below it. Then the load at its flags."""
+        measured = self.record.field.measured()
+        alike = [trial for trial in measured if trial.load == focus.load]
+        flags = list(dict.fromkeys(name for trial in alike for name in trial.settings))
+        found = sorted((self._of_flag(flag, flags, alike) for flag in flags), key=lambda effect: -effect.size)
+        own = [trial for trial in measured if trial.command.key == focus.command.key]
+        found.append(self._effect(self.record.spec.load_kind, own, lambda trial: f"{trial.load:g}", lambda _: None))
+        return [effect for effect in found if len(effect.trials) > 1]
+
+    def noise(self) -> tuple[float, bool]:
+        """The share by which two measurements of one setting may differ, and whether rounds showed it."""
+        repeats: dict[Hashable, list[float]] = defaultdict(list)
+        for check in self.record.checks:
+            if check.kind == "round" and check.outcome.state == "complete":
+                repeats[check.contest, check.command.key, check.load].append(math.log(self.of(check.outcome)))
+        if not (variances := [variance(logs) for logs in repeats.values() if len(logs) > 1]):
+            return _ASSUMED_NOISE, False
+        # Three standard deviations of a difference, because only the largest of many comparisons is shown.
+        return max(_LEAST_NOISE, math.expm1(3 * math.sqrt(2 * fmean(variances)))), True
+
+    def _merit(self, trial: Trial) -> float:
+        return self.of(trial.outcome) ** (1 if self.metric == "throughput" else -1)
+
+    def _of_flag(self, flag: str, flags: Sequence[str], trials: Sequence[Trial]) -> Effect:
+        return self._effect(
+            f"--{flag}",
+            trials,
+            lambda trial: str(trial.settings.get(flag, DEFAULT)),
+            lambda trial: tuple(trial.settings.get(other) for other in flags if other != flag),
+        )
+
+    def _effect(
+        self, name: str, trials: Sequence[Trial], value: Callable[[Trial], str], rest: Callable[[Trial], Hashable]
+    ) -> Effect:
+        by_value: dict[str, list[Trial]] = defaultdict(list)
+        groups: dict[Hashable, dict[str, Trial]] = defaultdict(dict)
+        for trial in sorted(trials, key=lambda trial: _order(value(trial))):
+            by_value[value(trial)].append(trial)
+            groups[rest(trial)][value(trial)] = trial
+        matched = [group for group in groups.values() if len(group) > 1]
+        ranked = [sorted(group.values(), key=self._merit) for group in matched]
+        widest = max((self._merit(each[-1]) / self._merit(each[0]) - 1 for each in ranked), default=0)
+        extremes = dict.fromkeys((value(each[0]), value(each[-1])) for each in ranked)
+        comparisons = [self._compare(worse, better, matched) for worse, better in extremes]
+        largest = max(comparisons, key=self._size, default=None)
+        best = {key: max(each, key=self._merit) for key, each in by_value.items()}
+        return Effect(name, dict(by_value), best, largest, self._size(largest) if largest else 0, widest)
+
+    def _compare(self, worse: str, better: str, groups: Sequence[dict[str, Trial]]) -> Comparison:
+        pairs = [
+            (group[worse].outcome, group[better].outcome) for group in groups if worse in group and better in group
+        ]
+        speed, latency = (
+            median(max(figure(after), 1e-9) / max(figure(before), 1e-9) for before, after in pairs)
+            for figure in (throughput, self.record.spec.rule.latency.of)
+        )
+        return Comparison(worse, better, len(pairs), speed, latency)
+
+    def _size(self, comparison: Comparison) -> float:
+        return (comparison.throughput if self.metric == "throughput" else 1 / comparison.latency) - 1
+
+
+def _order(value: str) -> tuple[bool, float, str]:
+    try:
+        return value != DEFAULT, float(value), value
+    except ValueError:
+        return value != DEFAULT, to_number(value) or 0, value

@@ -1,0 +1,253 @@
+"""The report's plots, as Plotly's JSON. Plain dicts, since its Python classes take seconds to validate them."""
+
+import html
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from autotune.report.html.effects import Effect, Effects
+from autotune.store.records import Check, LaunchRecord, Trial
+from autotune.study.record import Record
+from autotune.study.rule import throughput
+from autotune.study.verdict import Verdict
+from autotune.study.words import point, result_line
+from autotune.units import GIB, format_size
+
+Json = dict[str, Any]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Shapes differ too, for print.
+_BLUE, _ORANGE, _GREEN, _RED, _GREY, _INK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#aab2bd", "#1c2430"
+_THROUGHPUT = "Throughput (output tokens/s)"
+_LOADS = {"concurrency": "Requests in flight", "speed": "Factor on the recorded speed", "rate": "Requests a second"}
+_MEMORY_POINTS = 120
+
+
+def front(record: Record, verdict: Verdict | None) -> Json:
+    field, rule = record.field, record.spec.rule
+    measured, best = field.measured(), field.front()
+    within, on_front = ({trial.number for trial in each} for each in (field.feasible(), best))
+
+    def dots(name: str, results: Sequence[Trial | Check], **marker: object) -> Json:
+        return {
+            "name": name,
+            "mode": "markers",
+            "x": [throughput(each.outcome) for each in results],
+            "y": [rule.latency.of(each.outcome) for each in results],
+            "hovertext": [_hover(result_line(record, each)) for each in results],
+            "marker": marker,
+        }
+
+    beaten = [trial for trial in measured if trial.number in within and trial.number not in on_front]
+    over = [trial for trial in measured if trial.number not in within]
+    traces = [
+        dots("Other trials", beaten, color=_GREY, size=7),
+        dots("Over the limits", over, color=_RED, symbol="x", size=7, opacity=0.7),
+        dots("Front", best, color=_BLUE, size=8) | {"mode": "lines+markers", "line": {"color": _BLUE, "width": 1.5}},
+        dots("Baseline", [each for each in measured if each.baseline], **_ring("diamond-open", _ORANGE, 13)),
+    ]
+    if verdict:
+        rounds = rounds_of(record, verdict)
+        finalist = verdict.contest.finalist
+        ours = [check for check in rounds if check.command.key == finalist.command.key and not finalist.baseline]
+        theirs = [check for check in rounds if check not in ours]
+        traces.append(dots("Baseline's rounds", theirs, **_ring("circle-open", _ORANGE, 8)))
+        traces.append(dots("Finalist's rounds", ours, **_ring("circle-open", _GREEN, 8)))
+        speed, latency = point(record, verdict.figures)
+        name = "Verdict, confirmed" if verdict.confirmed else "Verdict, unconfirmed"
+        star = {"symbol": "star", "color": _GREEN, "size": 18, "line": {"color": _INK, "width": 1}}
+        traces.append(
+            {"name": name, "mode": "markers", "x": [speed], "y": [latency], "hovertext": name, "marker": star}
+        )
+    limits = [limit for limit in rule.limits if limit.axis == rule.latency]
+    reach = 1.05 * max(throughput(trial.outcome) for trial in measured)
+    traces += [_rule(f"Limit: {limit}", (0, reach), limit.seconds) for limit in limits]
+    latencies = [*map(field.latency, measured), *(limit.seconds for limit in limits)]
+    return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(record), latencies))
+
+
+def rounds_of(record: Record, verdict: Verdict) -> list[Check]:
+    key = verdict.contest.key
+    return [check for check in record.checks if check.contest == key and check.outcome.state == "complete"]
+
+
+def against_load(record: Record, focus: Trial, name: str) -> tuple[Json, Json]:
+    """Latency, and throughput, with a line for each set of settings."""
+    measured = record.field.measured()
+    curves: dict[str, list[Trial]] = defaultdict(list)
+    for trial in sorted(measured, key=lambda trial: trial.load):
+        curves[trial.command.key].append(trial)
+    chosen = [curves.pop(focus.command.key)]
+    baseline = [curves.pop(key) for key, curve in list(curves.items()) if curve[0].baseline]
+    loads = sorted({trial.load for trial in measured})
+    x_axis = _axis(_LOADS[record.spec.load_kind]) | {"type": "log", "tickvals": loads, "tickformat": ",~g"}
+
+    def plot(figure: Callable[[Trial], float], title: str, *more: Json) -> Json:
+        def lines(name: str, group: Iterable[list[Trial]], color: str, width: float, symbol: str) -> Json:
+            # One trace with gaps draws far faster than a trace for each curve.
+            points = [each for curve in group for each in (*curve, None)]
+            return {
+                "name": name,
+                "mode": "lines+markers",
+                "x": [each and each.load for each in points],
+                "y": [each and figure(each) for each in points],
+                "hovertext": [each and _hover(result_line(record, each)) for each in points],
+                "line": {"color": color, "width": width},
+                "marker": {"size": 3 + 2 * width, "symbol": symbol},
+            }
+
+        traces = [
+            lines("Other settings", curves.values(), _GREY, 0.7, "circle"),
+            lines("Baseline", baseline, _ORANGE, 2.5, "diamond"),
+            lines(f"{name} (baseline)" if focus.baseline else name, chosen, _GREEN, 2.5, "circle"),
+        ]
+        return _figure([*traces, *more], x_axis, _axis(title, [figure(trial) for trial in measured]))
+
+    rule = record.spec.rule
+    limits = [
+        _rule(f"Limit: {limit}", (loads[0] / 1.1, loads[-1] * 1.1), limit.seconds)
+        for limit in rule.limits
+        if limit.axis == rule.latency
+    ]
+    latency = plot(record.field.latency, _latency_title(record), *limits)
+    return latency, plot(lambda trial: throughput(trial.outcome), _THROUGHPUT)
+
+
+def by_value(effects: Effects, effect: Effect) -> Json:
+    record, values = effects.record, list(effect.trials)
+
+    def dots(pairs: Sequence[tuple[int, Trial]], mode: str, color: str) -> Json:
+        return {
+            "mode": mode,
+            "x": [place for place, _ in pairs],
+            "y": [effects.of(trial.outcome) for _, trial in pairs],
+            "hovertext": [_hover(result_line(record, trial)) for _, trial in pairs],
+            "marker": {"color": color, "size": 7},
+            "line": {"color": color, "width": 1.5},
+        }
+
+    every = [(place, trial) for place, trials in enumerate(effect.trials.values()) for trial in trials]
+    traces = [dots(every, "markers", _GREY), dots(list(enumerate(effect.best.values())), "lines+markers", _BLUE)]
+    places = range(0, len(values), math.ceil(len(values) / 10))
+    x_axis = {
+        "title": {"text": _text(_LOADS.get(effect.name, effect.name), 40)},
+        "tickvals": list(places),
+        "ticktext": [_text(values[place], 14) for place in places],
+        "range": [-0.5, len(values) - 0.5],
+    }
+    title = "Output tokens/s" if effects.metric == "throughput" else f"{record.spec.rule.latency} (s)"
+    return _figure(traces, x_axis, _axis(title), legend=False)
+
+
+def memory(record: Record, launches: Sequence[LaunchRecord]) -> tuple[Json, Json]:
+    """Each launch's lowest available memory, and its course over time."""
+    results: list[Trial | Check] = [*record.trials, *record.checks]
+    unsafe = {each.launch for each in results if each.outcome.state == "unsafe"}
+    groups = [
+        ("Search", _BLUE, [each for each in launches if each.number not in unsafe and each.purpose == "search"]),
+        ("Confirmation", _GREEN, [each for each in launches if each.number not in unsafe and each.purpose != "search"]),
+        ("Stopped by the guard", _RED, [each for each in launches if each.number in unsafe]),
+    ]
+    bars, courses = [], []
+    for name, color, group in groups:
+        bars.append(
+            {
+                "type": "bar",
+                "name": name,
+                "x": [each.number for each in group],
+                "y": [lowest(each) / GIB for each in group],
+                "hovertext": [_hover(_about(record, each)) for each in group],
+                "marker": {"color": color, "opacity": 0.5},
+                "width": 0.7,
+            }
+        )
+        points = [(each, sample) for each in group for sample in (*_thinned(each.memory), None)]
+        courses.append(
+            {
+                "name": name,
+                "mode": "lines",
+                "x": [sample and round(sample[0], 1) for _, sample in points],
+                "y": [sample and round(sample[1] / GIB, 3) for _, sample in points],
+                "hovertext": [f"Launch {each.number}" for each, _ in points],
+                "line": {"color": color, "width": 1.2},
+            }
+        )
+    floors = {
+        "x": [each.number + side for each in launches for side in (-0.5, 0.5)],
+        "y": [each.floor / GIB for each in launches for _ in range(2)],
+    }
+    longest = max(each.memory[-1][0] for each in launches)
+    numbers = {"title": {"text": "Launch"}, "showgrid": False} | ({"dtick": 1} if len(launches) < 12 else {})
+    return (
+        _figure([*bars, _rule("Floor", (0, 0), 0) | floors], numbers, _axis("Lowest available memory (GiB)")),
+        _figure(
+            [*courses, _rule("Floor", (0, longest), record.spec.floor / GIB)],
+            _axis("Seconds since the launch"),
+            _axis("Available memory (GiB)"),
+        ),
+    )
+
+
+def lowest(launch: LaunchRecord) -> int:
+    return min(available for _, available in launch.memory)
+
+
+def _about(record: Record, launch: LaunchRecord) -> str:
+    changes = launch.command.changes_from(record.spec.baseline)
+    flags = ", ".join(f"{name} {value}" for name, value in changes.items()) or "baseline"
+    return f"Launch {launch.number}, {flags}: at least {format_size(lowest(launch))} available. {launch.reason or ''}"
+
+
+def _thinned(samples: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
+    """Fewer points, with every dip kept."""
+    step = math.ceil(len(samples) / _MEMORY_POINTS)
+    return [min(samples[at : at + step], key=lambda sample: sample[1]) for at in range(0, len(samples), step)]
+
+
+def _figure(traces: Sequence[Json], x_axis: Json, y_axis: Json, *, legend: bool = True) -> Json:
+    frame = {"gridcolor": "#e9ecf0", "linecolor": _GREY, "zeroline": False, "automargin": True}
+    return {
+        "data": [{"hoverinfo": "text"} | trace for trace in traces if trace["x"]],
+        "layout": {
+            "xaxis": frame | x_axis,
+            "yaxis": frame | y_axis,
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
+            "margin": {"l": 56, "r": 12, "t": 12, "b": 44},
+            "showlegend": legend,
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "hovermode": "closest",
+            "hoverlabel": {"align": "left"},
+            "barmode": "overlay",
+        },
+    }
+
+
+def _axis(title: str, values: Sequence[float] = ()) -> Json:
+    """From zero, so that differences look as large as they are, unless the values span a factor of 20."""
+    axis = {"title": {"text": title}, "tickformat": ",~g"}
+    if not values or min(values) <= 0 or max(values) < 20 * min(values):
+        return axis | {"rangemode": "tozero"}
+    return axis | {"type": "log", "dtick": "D2" if max(values) < 2000 * min(values) else 1}
+
+
+def _latency_title(record: Record) -> str:
+    return f"{record.spec.rule.latency.words} (s)"
+
+
+def _ring(symbol: str, color: str, size: int) -> Json:
+    return {"symbol": symbol, "color": color, "size": size, "line": {"width": 2}}
+
+
+def _rule(name: str, span: tuple[float, float], level: float) -> Json:
+    line = {"color": _RED, "dash": "dash", "width": 1.5}
+    return {"name": _text(name), "mode": "lines", "x": span, "y": (level, level), "line": line, "hoverinfo": "skip"}
+
+
+def _text(text: str, most: int = 200) -> str:
+    """Plotly reads tags, links included, in every label."""
+    return html.escape(text if len(text) <= most else text[: most - 1] + "…", quote=False)
+
+
+def _hover(text: str) -> str:
+    return "<br>".join(map(_text, textwrap.wrap(text, 44, break_on_hyphens=False, max_lines=10)))

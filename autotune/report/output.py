@@ -1,0 +1,53 @@
+"""Writes a report to a file, and never over the data that it was made from."""
+
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.report.table import HEADER_START, trials_csv
+from autotune.study.record import Record
+
+DEFAULT_FILES = {"html": "autotune-report.html", "csv": "autotune-trials.csv"}
+_OUR_STARTS = (b"<!doctype html>\n<!-- autotune report", HEADER_START.encode())
+
+
+def format_for(out: str | Path | None, format: str | None) -> str:
+    chosen = format or ("csv" if Path(out or "").suffix.lower() == ".csv" else "html")
+    if chosen not in DEFAULT_FILES:
+        raise InputError(f"--format cannot be {format!r}.", "Use html or csv.")
+    return chosen
+
+
+def render(record: Record, format: str) -> bytes:
+    from autotune.report.html import page
+
+    return (trials_csv(record) if format == "csv" else page(record)).encode(errors="backslashreplace")
+
+
+def write(record: Record, out: str | Path | None, format: str | None = None) -> Path:
+    format = format_for(out, format)
+    path = Path(out or DEFAULT_FILES[format]).expanduser()
+    try:
+        if what := _precious(record, path):
+            raise InputError(f"{path} is {what}, so it is left alone.", "Choose another file with --out.")
+        path.write_bytes(render(record, format))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.", "Choose another file with --out.") from None
+    return path
+
+
+def _precious(record: Record, path: Path) -> str | None:
+    database, spec = record.store.database, record.spec
+    stored = [Path(f"{database.path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
+    if any(_same(path, each) for each in stored) or path.resolve().is_relative_to(database.files.resolve()):
+        return "part of the study's database"
+    if _same(path, Path(spec.folder, spec.workload.path)):
+        return "the study's workload"
+    if not path.is_file() or path.suffix.lower() in (".html", ".htm"):
+        return None
+    with path.open("rb") as file:
+        start = file.read(64)
+    return "a file that `autotune report` did not write" if start and not start.startswith(_OUR_STARTS) else None
+
+
+def _same(path: Path, other: Path) -> bool:
+    return path.samefile(other) if path.is_file() and other.is_file() else path.resolve() == other.resolve()
