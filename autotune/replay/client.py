@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import random
 import resource
 import secrets
@@ -21,10 +22,8 @@ from autotune.errors import AutotuneError
 from autotune.replay.calls import Call
 from autotune.replay.load import Load
 from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
-from autotune.replay.stream import Stream, error_text, without_prompt
-
-# vLLM closes a connection after 5 idle seconds. Dropping it sooner avoids sending into one as it closes.
-_KEEP_ALIVE_S = 2
+from autotune.replay.stream import Stream, error_text, redact
+from autotune.replay.transport import Client, departures, reader_of
 
 
 @dataclass(frozen=True)
@@ -120,20 +119,10 @@ class Replay:
             self._over.set()
 
     async def _run(self) -> None:
-        unlimited = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
-        async with openai.AsyncOpenAI(
-            base_url=self._endpoint.url,
-            api_key=self._endpoint.api_key or "none",
-            max_retries=0,
-            # A healthy burst can wait many minutes for a first token. Stalls are judged engine-wide.
-            timeout=None,
-            http_client=openai.DefaultAioHttpClient(limits=unlimited, trust_env=False, follow_redirects=False),
-        ) as client:
+        async with Client(self._endpoint) as self._client:
             # The client imports and probes things on first use, which must not be timed.
-            self._chat = client.chat.completions.with_streaming_response
-            self._text = client.completions.with_streaming_response
-            with contextlib.suppress(openai.OpenAIError):
-                await client.get("/models", cast_to=httpx2.Response, options={"timeout": 5})
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._client.get("/models", cast_to=httpx2.Response), 5)
             self._start, cpu = time.perf_counter(), time.thread_time()
             try:
                 await self._dispatch()
@@ -161,7 +150,9 @@ class Replay:
 
     async def _send(self, position: int, due: float) -> None:
         call, stream = self._calls[position], Stream()
-        lag, error, cut_off = self._now() - due, None, True
+        began, error, cut_off = self._now(), None, True
+        sent: list[float] = []
+        departures.set(sent)
         self.in_flight += 1
         self._peak = max(self._peak, self.in_flight)
         try:
@@ -172,12 +163,12 @@ class Replay:
             timing = Timing(
                 line=call.slot.line,
                 due=due,
-                lag=max(0, lag),
+                lag=max(0, (sent[0] - self._start if sent else began) - due),
                 ttft=stream.stamps[0] - due if stream.stamps else None,
                 e2e=ended - due,
                 prompt_tokens=usage.get("prompt_tokens", 0),
                 output_tokens=usage.get("completion_tokens", 0),
-                error=error and without_prompt(error, call.body),
+                error=error and redact(error, call.body, self._endpoint.api_key),
                 cut_off=cut_off,
             )
             self._results[position] = timing, stream.stamps
@@ -187,19 +178,27 @@ class Replay:
 
     async def _follow(self, call: Call, stream: Stream) -> str | None:
         """Reads the answer to its end, and returns what went wrong."""
-        # The whole body goes as an extra, which spares the client a slow walk through every message.
-        body = {**call.body, "stream_options": self._stream_options, "cache_salt": f"{self._salt}-{call.lap}"}
-        model, start, clock = self._endpoint.model, self._start, time.perf_counter
+        body = {
+            **call.body,
+            "model": self._endpoint.model,
+            "stream": True,
+            "stream_options": self._stream_options,
+            "cache_salt": f"{self._salt}-{call.lap}",
+        }
+        url = self._endpoint.url + ("/chat/completions" if "messages" in body else "/completions")
+        start, clock = self._start, time.perf_counter
         try:
-            request = (
-                self._chat.create(model=model, messages=[], stream=True, extra_body=body)
-                if "messages" in body
-                else self._text.create(model=model, prompt="", stream=True, extra_body=body)
+            # Unlike `create`, this spares the client a slow walk through every message.
+            response = await self._client.post(
+                url, cast_to=httpx2.Response, content=json.dumps(body).encode(), stream=True
             )
-            async with request as response:
-                async for data in response.http_response.aiter_bytes():
+            try:
+                read = reader_of(response).readany
+                while data := await read():
                     stream.feed(data, clock() - start)
                     self.reads += 1
+            finally:
+                await response.aclose()
         except openai.APIStatusError as error:
             return f"HTTP {error.status_code}: {error_text(error.body)}"
         except Exception as error:

@@ -20,6 +20,7 @@ class Timing:
     due: float
     """When the request was to be sent, from the start of the pass. Latencies count from here."""
     lag: float
+    """From then until it was written to the socket: the client's lateness, building the request and connecting."""
     ttft: float | None
     e2e: float
     prompt_tokens: int

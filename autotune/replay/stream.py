@@ -5,6 +5,9 @@ from array import array
 from typing import Any
 
 _OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
+_LONGEST_ERROR = 300
+# In characters: a part of a text is a quotation from this length on, and a whole text from the shorter one.
+_QUOTE, _SHORTEST_TEXT = 16, 4
 
 
 class Stream:
@@ -21,7 +24,12 @@ class Stream:
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+            if not line:
+                continue
+            # Most chunks only continue the answer, and need no parsing. Text cannot hold these bare quotes.
+            if self.stamps and b'"finish_reason":null' in line and b'"usage"' not in line:
+                self.stamps.append(now)
+            elif line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
                 try:
                     self._take(json.loads(line[5:].decode()), now)
                 except (ValueError, TypeError, AttributeError, KeyError):
@@ -58,17 +66,17 @@ class Stream:
 def error_text(body: object) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
         body = inner
-    return " ".join(str(body).split())[:300]
+    return " ".join(str(body).split())
 
 
-def without_prompt(message: str, body: dict[str, Any]) -> str:
+def redact(message: str, body: dict[str, Any], api_key: str | None) -> str:
     """Servers quote requests in their errors, and errors are stored. So the message stops where it quotes."""
-    text = " ".join(" ".join(_strings([body.get("messages"), body.get("prompt"), body.get("tools")])).split())
-    width = max(4, min(16, len(text)))
-    for start in range(len(message) - width + 1):
-        if message[start : start + width] in text:
-            return message[:start] + "..."
-    return message
+    message = (message.replace(api_key, "***") if api_key else message)[:_LONGEST_ERROR]
+    texts = [" ".join(text.split()) for text in _strings([body.get(key) for key in ("messages", "prompt", "tools")])]
+    whole = " ".join(texts)
+    quotes = [message.find(text) for text in texts if len(text) >= _SHORTEST_TEXT and text in message]
+    quotes += [start for start in range(len(message) - _QUOTE + 1) if message[start : start + _QUOTE] in whole]
+    return message[: min(quotes)] + "..." if quotes else message
 
 
 def _strings(value: object) -> list[str]:
