@@ -39,15 +39,15 @@ class Mirror:
         with quiet(), self._store.database.explained():
             study, notes = self._open(), {}
             study_note = optuna_dashboard.get_note(study)
-            copied = study.get_trials(deepcopy=False)
-            if study.user_attrs.get(_JUDGED_BY) != judged_by or len(copied) > len(record.trials):
-                notes = {each.number: optuna_dashboard.get_note(optuna.Trial(study, each._trial_id)) for each in copied}
+            copied = self._copied(study, len(record.trials) + 1)
+            if study.user_attrs.get(_JUDGED_BY) != judged_by or copied > len(record.trials):
+                notes = {number: optuna_dashboard.get_note(self._trial(study, number)) for number in range(copied)}
                 optuna.delete_study(study_name=study.study_name, storage=self._storage)
                 self._storage = self._store.database.optuna_storage()
-                study, copied = self._open(), []
+                study, copied = self._open(), 0
                 study.set_metric_names(["throughput (output tokens/s)", f"latency ({rule.latency}, s)"])
                 study.set_user_attr(_JUDGED_BY, judged_by)
-            for trial in record.trials[len(copied) :]:
+            for trial in record.trials[copied:]:
                 self._add(study, record, trial, notes.get(trial.number))
             note = _study_note(record) + _OWN_NOTES + study_note.partition(_OWN_NOTES)[2]
             if note != optuna_dashboard.get_note(study):
@@ -61,6 +61,17 @@ class Mirror:
             sampler=optuna.samplers.RandomSampler(),
             load_if_exists=True,
         )
+
+    def _copied(self, study: optuna.Study, most: int) -> int:
+        """How many trials the copy has, up to `most`, without reading them."""
+        for number in reversed(range(most)):
+            with contextlib.suppress(KeyError):
+                self._storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
+                return number + 1
+        return 0
+
+    def _trial(self, study: optuna.Study, number: int) -> optuna.Trial:
+        return optuna.Trial(study, self._storage.get_trial_id_from_study_id_trial_number(study._study_id, number))
 
     def _add(self, study: optuna.Study, record: Record, trial: Trial, note: str | None) -> None:
         setup, spec = record.setup, record.spec
@@ -84,10 +95,9 @@ class Mirror:
             }
             artifacts[f"artifacts:{key}"] = json.dumps(meta)
         study.add_trial(frozen(trial, record.field, params, attrs, artifacts))
-        added = self._storage.get_trial_id_from_study_id_trial_number(study._study_id, trial.number)
         text = f"{_plain(result_line(record, trial))}\n\n{_code(record.command_of(trial).shell(wrap=True))}"
         with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
-            optuna_dashboard.save_note(optuna.Trial(study, added), note or text)
+            optuna_dashboard.save_note(self._trial(study, trial.number), note or text)
 
 
 def _param(value: Value, values: Sequence[Value], baseline: Value | None) -> tuple[Any, BaseDistribution]:
