@@ -1,5 +1,6 @@
 """`autotune replay`"""
 
+import math
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +49,8 @@ def replay(
     from autotune.workload import ReadOptions, read_workload
 
     interrupt_on_signals()
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise InputError(f"--temperature cannot be {temperature:g}.", "Use a number from 0 up.")
     rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format))
     kind, loads = choose_loads(concurrency, speed, rate, rows.timed)
     if len(loads) > 1:

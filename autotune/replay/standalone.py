@@ -24,11 +24,13 @@ def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
-    if not usable or parts.username or parts.query:
+    if not usable or "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
             "--url is not a plain address.",
             "Write it like http://127.0.0.1:8000/v1, with any key in VLLM_API_KEY.",
         )
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise InputError("The API key holds a character that HTTP cannot carry.", "Check VLLM_API_KEY.")
     url = url.rstrip("/").removesuffix("/v1") + "/v1"
     endpoint = Endpoint(url, api_key=api_key)
     status, _ = endpoint.fetch("/v1/models", timeout=10)

@@ -71,12 +71,14 @@ def error_text(body: object) -> str:
 
 def redact(message: str, body: dict[str, Any], api_key: str | None) -> str:
     """Servers quote requests in their errors, and errors are stored. So the message stops where it quotes."""
-    message = (message.replace(api_key, "***") if api_key else message)[:_LONGEST_ERROR]
+    message = message.replace(api_key, "***") if api_key else message
     texts = [" ".join(text.split()) for text in _strings([body.get(key) for key in ("messages", "prompt", "tools")])]
     whole = " ".join(texts)
     quotes = [message.find(text) for text in texts if len(text) >= _SHORTEST_TEXT and text in message]
-    quotes += [start for start in range(len(message) - _QUOTE + 1) if message[start : start + _QUOTE] in whole]
-    return message[: min(quotes)] + "..." if quotes else message
+    starts = range(min(_LONGEST_ERROR, len(message) - _QUOTE + 1))
+    quotes += [start for start in starts if message[start : start + _QUOTE] in whole]
+    end = min([*quotes, _LONGEST_ERROR])
+    return message[:end] + "..." if end < len(message) else message
 
 
 def _strings(value: object) -> list[str]:
