@@ -79,19 +79,11 @@ def test_rows_too_long_are_left_out_or_cut_and_reported():
     assert "1 (line 3)" in cut
 
 
-@pytest.mark.parametrize(
-    ("params", "exact"),
-    [
-        ({"response_format": {"type": "json_object"}}, False),
-        ({"tool_choice": "required"}, False),
-        ({"structured_outputs": {"regex": "a+"}}, False),
-        ({"response_format": {"type": "text"}, "tool_choice": "auto"}, True),
-    ],
-)
-def test_only_an_answer_without_a_grammar_is_held_to_its_length(params, exact):
+@pytest.mark.parametrize("params", [{"response_format": {"type": "json_object"}}, {"tool_choice": "required"}])
+def test_an_answer_keeps_its_grammar_and_is_held_to_its_length(params):
     (call,) = make_calls([Request(line=1, index=0, prompt="Hi", params=params)], [Slot(0, 1, 1, 9)], Sampling())
-    assert call.body.items() >= {**params, "max_tokens": 9}.items()
-    assert call.exact == ("ignore_eos" in call.body) == exact
+    assert call.body == {**params, "prompt": "Hi", "max_tokens": 9, "ignore_eos": True}
+    assert call.exact
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Sampling:
 
 
 def is_constrained(request: Request) -> bool:
-    """Whether a grammar ends the answer, which then cannot be held to a length."""
+    """Whether a grammar shapes the answer. Held to a length, it goes on freely once the grammar is complete."""
     shape, choice = request.params.get("response_format"), request.params.get("tool_choice")
     structured = isinstance(shape, dict) and shape.get("type") != "text"
     return structured or choice not in (None, "none", "auto") or "structured_outputs" in request.params
@@ -72,7 +72,7 @@ def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sam
         body = {**request.params, **_content(request, slot)}
         if sampling.temperature is not None:
             body["temperature"] = sampling.temperature
-        exact = slot.output_tokens is not None and not is_constrained(request)
+        exact = slot.output_tokens is not None
         if exact:
             body = {key: value for key, value in body.items() if key not in _CHANGES_LENGTH}
             body["ignore_eos"] = True

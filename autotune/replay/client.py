@@ -25,6 +25,9 @@ from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
 from autotune.replay.stream import Stream, error_text, redact
 from autotune.replay.transport import Client, departures, reader_of
 
+# Overdue calls start this many at a time, so that the first of a burst need not wait until all are built.
+_BATCH = 16
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -138,7 +141,9 @@ class Replay:
                     await asyncio.sleep(0)
                 return
             for position, due in enumerate(dues):
-                await asyncio.sleep(max(0, due - self._now()))
+                # A turn of the loop serves every stream, so one turn for each overdue call would never catch up.
+                if (wait := due - self._now()) > 0 or position % _BATCH == 0:
+                    await asyncio.sleep(wait)
                 tasks.create_task(self._send(position, due))
 
     async def _keep_busy(self, waiting: Iterator[int]) -> None:
