@@ -7,7 +7,7 @@ from autotune.errors import InputError
 MIB = 2**20
 GIB = 2**30
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_NUMBER = r"(\d{1,18}(?:\.\d*)?|\.\d+)"
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(_NUMBER + r"\s*(ms|sec|s|min|m|h|d)\s*")
 

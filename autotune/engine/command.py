@@ -1,6 +1,7 @@
 """A `vllm serve` command as a value."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
@@ -122,10 +123,14 @@ def to_number(value: Value) -> float | None:
     """Reads vLLM's suffixes: `8k` is 8,000 and `8K` is 8,192."""
     if not isinstance(value, str):
         return None if isinstance(value, bool) else value
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value):
+    if match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgtKMGT])", value):
         base = 1024 if match[2].isupper() else 1000
         return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
-    return None
+    try:
+        number = float(value)
+    except ValueError:
+        return None
+    return None if not math.isfinite(number) else int(number) if number.is_integer() else number
 
 
 def same(first: Value | None, second: Value | None) -> bool:

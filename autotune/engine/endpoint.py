@@ -19,6 +19,7 @@ _NAMES = {
     "prefix_cache_queries_total": "cache_queries",
     "prefix_cache_hits_total": "cache_hits",
 }
+_PROMPT_KEYS = ("messages", "prompt", "tools", "chat_template_kwargs")
 _WANTED = tuple(f"vllm:{name}{after}" for name in _NAMES for after in "{ ")
 
 
@@ -97,7 +98,7 @@ class Endpoint:
 
     def count_tokens(self, body: dict[str, Any]) -> int | None:
         """The prompt tokens of a request, or None if the server does not say."""
-        shown = {key: body[key] for key in ("messages", "prompt", "tools", "chat_template_kwargs") if key in body}
+        shown = {key: value for key, value in body.items() if key in _PROMPT_KEYS}
         count = self._json("/tokenize", {"model": self.model, **shown}).get("count")
         return count if isinstance(count, int) else None
 

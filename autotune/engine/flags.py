@@ -64,7 +64,8 @@ def parse_help(text: str) -> Catalogue:
 def _spec(placeholder: str, paired: bool) -> FlagSpec:
     if not placeholder:
         return FlagSpec("nothing" if paired else "unknown")
-    listed = re.match(r"\{([^}]*)\}", placeholder)
+    # A list that is followed by words, like `or name registered in a plugin`, is open.
+    listed = re.match(r"\{([^}]*)\}(?! or )", placeholder)
     choices = tuple(listed[1].split(",")) if listed else ()
     if "..." in placeholder:
         return FlagSpec("many", choices)
@@ -100,9 +101,15 @@ def _problem_with_values(flag: Flag, spec: FlagSpec) -> InputError | None:
     # Back ends are matched loosely by the engine, whatever its help lists.
     if spec.choices and spec.takes == "one" and values[0].lower().replace("-", "_") not in _loose(spec.choices):
         return InputError(f"{name} cannot be {values[0]!r}.", f"Use one of: {', '.join(spec.choices)}.")
-    number = _number(values[0]) if values else None
+    if "." in flag.name and len(values) != 1:
+        return InputError(f"{name} takes one value, not {len(values)}.", f"Write it like {name} VALUE.")
+    number = to_number(values[0]) if values else None
     if flag.name in _COUNTS and values and (number is None or number < 1 or number % 1):
         return InputError(f"{name} cannot be {values[0]!r}.", "Use a whole number of 1 or more.")
+    if flag.name == "max-model-len" and values and values[0] not in ("auto", "-1") and (number or 0) < 1:
+        return InputError(f"{name} cannot be {values[0]!r}.", "Use a number of tokens, like 32768 or 32K.")
+    if flag.name == "port" and values and not (values[0].isdecimal() and (number or 0) < 2**16):
+        return InputError(f"{name} cannot be {values[0]!r}.", "Use a number up to 65535.")
     if flag.name == "gpu-memory-utilization" and values and not 0 < (number or 0) <= 1:
         return InputError(f"{name} cannot be {values[0]!r}.", "Use a share above 0 and up to 1, like 0.8.")
     return None
@@ -110,13 +117,6 @@ def _problem_with_values(flag: Flag, spec: FlagSpec) -> InputError | None:
 
 def _loose(choices: tuple[str, ...]) -> set[str]:
     return {choice.lower().replace("-", "_") for choice in choices}
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return to_number(text)
 
 
 def problems_in(command: ServeCommand, catalogue: Catalogue | None) -> list[InputError]:

@@ -24,7 +24,7 @@ _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Variables that change how the engine runs. A launch inherits them, so an export must carry them.
 _CARRIED = re.compile(
     r"(VLLM|NCCL|GLOO|PYTORCH|TORCH|TORCHINDUCTOR|TRITON|FLASHINFER|OMP|KMP)_\w+|LD_PRELOAD|LD_LIBRARY_PATH"
-    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_HOME|HF_(HOME|HUB_CACHE|HUB_OFFLINE|TOKEN)|MAX_JOBS"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(HOME|DEVICE_ORDER)|HF_(ENDPOINT|HOME|HUB_CACHE|HUB_OFFLINE|TOKEN)|MAX_JOBS"
 )
 
 
@@ -38,7 +38,9 @@ class Installation:
 
 
 def carried_variables() -> dict[str, str]:
-    return {name: value for name, value in sorted(os.environ.items()) if _CARRIED.fullmatch(name) and value}
+    carried = {name: value for name, value in sorted(os.environ.items()) if _CARRIED.fullmatch(name)}
+    # An empty list of devices hides them all, and no list would show them all.
+    return {name: value for name, value in carried.items() if value or name.endswith("_VISIBLE_DEVICES")}
 
 
 def engine_environment(env: Mapping[str, str]) -> dict[str, str]:
@@ -50,11 +52,10 @@ def engine_environment(env: Mapping[str, str]) -> dict[str, str]:
 def find_executable(name: str) -> str:
     """The name itself if PATH has it, else an absolute path."""
     if os.sep in name:
-        path = Path(name).expanduser().absolute()
-        path = path / "bin" / "vllm" if path.is_dir() else path
-        if path.is_file() and os.access(path, os.X_OK):
-            return os.path.normpath(path)
-        cause = "is not executable" if path.is_file() else "does not exist"
+        path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises on an unknown user)
+        if found := shutil.which(path) or shutil.which(path / "bin" / "vllm"):
+            return os.path.normpath(found)
+        cause = "is not executable" if os.access(path, os.F_OK) else "does not exist"
         raise InputError(f"The engine {path} {cause}.", "Give --vllm the path of a `vllm` executable.")
     if shutil.which(name):
         return name

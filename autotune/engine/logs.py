@@ -40,7 +40,10 @@ def read_facts(log: str) -> Facts:
     )
 
 
-_PREFIX = re.compile(r"\x1b\[[\d;]*m|\(\w+ pid=\d+\) |(?:ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^\]]*\] ")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_PREFIX = re.compile(r"\(\w+ pid=\d+\) |(?:ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^\]]*\] ")
+# With --enable-log-requests the log quotes prompts, which may themselves be about errors.
+_REQUEST = re.compile(r"^.*(?:Received request|Request \S+ details).*$", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:[\w.]*\.)?(\w*(?:Error|Exception)\b: .+)$", re.MULTILINE)
 _WRAPPERS = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|EngineDeadError|See (stack|root)"
@@ -53,15 +56,13 @@ _MISSING_MODEL = re.compile(
 
 def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
     """One sentence on why the engine ended. vLLM's last error is a wrapper; the cause comes earlier."""
-    log = _PREFIX.sub("", log)
+    log = _PREFIX.sub("", _REQUEST.sub("", _COLOUR.sub("", log)))
     if "Error in memory profiling" in log:
         return Failure("Another process freed memory while vLLM was profiling.", "transient")
     if "Address already in use" in log:
         return Failure("Another process took a port that vLLM needed.", "transient")
     if match := re.search(r"error: ((?:unrecognized arguments|argument -).*)", log):
         return Failure(f"vLLM refused the command: {_sentence(match[1])}", "input")
-    if _MISSING_MODEL.search(log):
-        return Failure(f"vLLM cannot find the model {command.model}, or may not download it.", "input")
     if match := re.search(r"User-specified max_model_len \((\d+)\).*?=(\d+)", log):
         return Failure(f"max-model-len {match[1]} is above the model's limit of {match[2]}.", "input")
     if match := re.search(r"exceeds available Mamba cache blocks \((\d+)\)", log):
@@ -72,6 +73,8 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
         return Failure(f"This hybrid model needs max-num-batched-tokens of {match[1]} or more.", bound=bound)
     if re.search(r"(CUDA|HIP) (error: )?out of memory|OutOfMemoryError", log):
         return Failure("The GPU ran out of memory (CUDA out of memory).", "memory")
+    if re.search(r"can't allocate memory|Cannot allocate memory|std::bad_alloc|^MemoryError", log, re.MULTILINE):
+        return Failure("vLLM could not allocate host memory.", "memory")
     if re.search(r"is less than desired [GC]PU memory utilization|Available memory on node", log):
         share = command.number("gpu-memory-utilization")
         cap = Bound("gpu-memory-utilization", high=share - 1e-6) if share else None
@@ -82,11 +85,16 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
         fits = re.search(r"estimated maximum model length is (\d+)", log)
         figure = f": it has room for {int(fits[1]):,} tokens" if fits else ""
         return Failure(f"The KV cache cannot hold one request of max-model-len{figure}.")
+    errors = [error for error in _EXCEPTION.findall(log) if not _WRAPPERS.search(error)]
+    # A healthy start also warns of files that the hub lacks, so only errors count.
+    if _MISSING_MODEL.search("\n".join([*errors, *re.findall(r"Value error, .*", log)])):
+        return Failure(f"vLLM cannot find the model {command.model}, or may not download it.", "input")
     if match := re.search(r"Value error, (.+?)(?: \[type=|$)", log, re.MULTILINE):
         return Failure(f"vLLM refused the settings: {_sentence(match[1])}")
-    errors = [error for error in _EXCEPTION.findall(log) if not _WRAPPERS.search(error)]
     if errors:
         return Failure(f"vLLM failed with {_sentence(errors[-1])}")
+    # A wrapper script reports a SIGKILL as shells do.
+    status = -9 if status == 137 else status
     if status is not None and status < 0:
         killer = ", perhaps by the kernel for lack of memory" if status == -9 else ""
         return Failure(f"vLLM was ended by signal {-status}{killer}.", "memory" if killer else "other")

@@ -34,6 +34,7 @@ class ModelShape:
     heads: int
     hidden: int
     context: int | None
+    experts: int = 1
 
     def width(self, command: ServeCommand) -> int:
         return _WIDTHS.get(str(command.get("dtype")), 2)
@@ -42,8 +43,10 @@ class ModelShape:
         return self.stored_bytes * self.width(command) // (self.stored_width or self.width(command))
 
     def token_bytes(self, command: ServeCommand) -> int:
-        narrow = re.match(r"(fp8|int8|int4|nvfp4)", str(command.get("kv-cache-dtype")))
-        return self.kv_values * (1 if narrow else self.width(command))
+        kind = str(command.get("kv-cache-dtype"))
+        if re.match(r"int4|nvfp4|\w+quant_", kind):
+            return self.kv_values // 2
+        return self.kv_values * (1 if kind.startswith(("fp8", "int8")) else _WIDTHS.get(kind, self.width(command)))
 
     def sequence_bytes(self, command: ServeCommand, tokens: int) -> int:
         return tokens * self.token_bytes(command) + self.state_bytes
@@ -51,8 +54,8 @@ class ModelShape:
 
 def shape_from_config(config: Config, stored_bytes: int | None) -> ModelShape | None:
     """None if the config is not that of a transformer that autotune can size."""
-    text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
     try:
+        text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
         layers, hidden, heads = (int(text[f]) for f in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
         head = int(text.get("head_dim") or hidden // heads)
         layer_values = 2 * int(text.get("num_key_value_heads") or heads) * head
@@ -75,6 +78,7 @@ def shape_from_config(config: Config, stored_bytes: int | None) -> ModelShape | 
             heads,
             hidden,
             context and int(context),
+            _experts(text),
         )
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
         return None
@@ -88,7 +92,9 @@ def _layer_kinds(text: Config, layers: int) -> tuple[int, int, int]:
         return sum(kind in ("full_attention", "attention") for kind in kinds), sliding, recurrent
     if pattern := text.get("hybrid_override_pattern"):
         return pattern.count("*"), 0, pattern.count("M")
-    full = layers // int(text.get("full_attention_interval") or 1)
+    if text.get("sliding_window") and isinstance(period := text.get("sliding_window_pattern"), int):
+        return layers // period, layers - layers // period, 0
+    full = layers // int(text.get("full_attention_interval") or text.get("attn_layer_period") or 1)
     return full, 0, layers - full
 
 
@@ -102,18 +108,22 @@ def _recurrent_bytes(text: Config) -> int:
     return int(inner * (text.get("ssm_state_size") or text.get("mamba_d_state") or 128) * 4 + inner * 6)
 
 
+def _experts(text: Config) -> int:
+    return int(text.get("num_experts") or text.get("num_local_experts") or text.get("n_routed_experts") or 1)
+
+
 def _parameters(text: Config, layers: int, hidden: int, query: int, key_value: int) -> int:
     """An estimate, for a config that comes without its weights."""
-    experts = text.get("num_experts") or text.get("num_local_experts") or text.get("n_routed_experts") or 1
     inner = text.get("moe_intermediate_size") or text.get("intermediate_size") or 4 * hidden
     embeddings = text.get("vocab_size", 0) * hidden * (1 if text.get("tie_word_embeddings") else 2)
-    return int(layers * hidden * (2 * query + key_value + 3 * inner * experts) + embeddings)
+    return int(layers * hidden * (2 * query + key_value + 3 * inner * _experts(text)) + embeddings)
 
 
 def read_model(command: ServeCommand, token: str | None = None) -> ModelShape | None:
     """The model's shape, or None if it cannot be learnt. Raises if the model is surely not there."""
-    path = Path(command.model).expanduser()
+    path = Path(command.model)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        _check_folder(path, command)
         return _read_folder(path)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", command.model):
         if re.match(r"\w+://|[\w.-]+/[\w.-]+:", command.model):  # Object storage, or a GGUF variant.
@@ -139,6 +149,24 @@ def read_model(command: ServeCommand, token: str | None = None) -> ModelShape | 
         return None
 
 
+def _check_folder(folder: Path, command: ServeCommand) -> None:
+    if not folder.is_dir() or command.get("hf-config-path") or command.get("config-format"):
+        return
+    try:
+        json.loads((folder / "config.json").read_bytes())
+    except FileNotFoundError:
+        if not any(folder.glob("params.json")) and not any(folder.glob("*.gguf")):
+            raise InputError(
+                f"The folder {folder} holds no model: it has no config.json.",
+                "Name the folder that has it. In Hugging Face's cache, that is one under `snapshots`.",
+            ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}/config.json: {error.strerror}.", "Check its permissions.") from None
+    except ValueError as error:
+        line = f", line {error.lineno}," if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{folder}/config.json{line} is not valid JSON.", "Download the model again.") from None
+
+
 def _read_folder(folder: Path) -> ModelShape | None:
     try:
         config = json.loads((folder / "config.json").read_bytes())
@@ -158,7 +186,12 @@ def _stored_bytes(folder: Path) -> int | None:
 
 def _read_hub(command: ServeCommand, token: str | None) -> ModelShape | None:
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        GatedRepoError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     home = command.env.get("HF_HOME")
@@ -174,7 +207,10 @@ def _read_hub(command: ServeCommand, token: str | None) -> ModelShape | None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
     def download(name: str) -> str:
-        return hub.hf_hub_download(command.model, name, revision=revision, cache_dir=cache, token=token)
+        endpoint = command.plain_env.get("HF_ENDPOINT")
+        return hub.hf_hub_download(
+            command.model, name, revision=revision, cache_dir=cache, token=token, endpoint=endpoint
+        )
 
     try:
         folder = Path(download("config.json")).parent
@@ -182,6 +218,8 @@ def _read_hub(command: ServeCommand, token: str | None) -> ModelShape | None:
         raise InputError(
             f"The model {command.model} is gated.", "Accept its terms on Hugging Face, and export HF_TOKEN."
         ) from None
+    except RevisionNotFoundError:
+        raise InputError(f"The model {command.model} has no revision {revision}.", "Check --revision.") from None
     except RepositoryNotFoundError:
         raise InputError(
             f"The model {command.model} is neither a folder here nor a model on Hugging Face.",

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from autotune.engine.command import Flag, ServeCommand
+from autotune.engine.shell import split_words
 from autotune.errors import InputError
 
 _ALIASES = {
@@ -19,14 +19,28 @@ _ALIASES = {
     "cc": "compilation-config",
     "dcp": "decode-context-parallel-size",
     "device-memory-utilization": "gpu-memory-utilization",
+    "dc": "diffusion-config",
     "dp": "data-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
     "ep": "enable-expert-parallel",
+    "n": "nnodes",
+    "pcp": "prefill-context-parallel-size",
     "pp": "pipeline-parallel-size",
     "q": "quantization",
+    "r": "node-rank",
     "sc": "speculative-config",
     "tp": "tensor-parallel-size",
 }
 _SWITCH = re.compile(r"(enable|disable|no|enforce|trust|async)-")
+_PREFIXES = ("$", "env", "exec", "export", "nohup")
 _EXAMPLE = "Give the command that you run today after `--`, e.g. `-- vllm serve Qwen/Qwen3-8B`."
 
 
@@ -44,7 +58,7 @@ def parse_command(command: str | Sequence[str], folder: Path = Path()) -> tuple[
     """
     words = _words(command)
     env = {}
-    while words and (words[0] == "env" or re.match(r"[A-Za-z_]\w*=", words[0])):
+    while words and (words[0] in _PREFIXES or re.match(r"[A-Za-z_]\w*=", words[0])):
         name, assigns, value = words.pop(0).partition("=")
         if assigns:
             env[name] = value
@@ -60,24 +74,33 @@ def parse_command(command: str | Sequence[str], folder: Path = Path()) -> tuple[
 
 
 def _words(command: str | Sequence[str]) -> list[str]:
-    if not isinstance(command, str) and len(command) != 1:
-        return list(command)
-    text = command if isinstance(command, str) else command[0]
-    try:
-        return shlex.split(re.sub(r"\\\r?\n", " ", text))
-    except ValueError as error:
-        raise InputError(f"The command cannot be split into words: {error}.", "Check its quotes.") from None
+    words = [command] if isinstance(command, str) else list(command)
+    words = split_words(words[0]) if len(words) == 1 else words
+    for word in words:
+        if "\0" in word:
+            raise InputError("The command holds a NUL character.", "Remove it.")
+        if pasted := re.match(r"-?[\u2010-\u2015\u2212]+-?([A-Za-z][\w.-]*)(=|$)", word):
+            raise InputError(
+                f"The command has a typographic dash before `{pasted[1]}`.", f"Write --{pasted[1]}, with two hyphens."
+            )
+    return words
 
 
 def _split_program(words: list[str]) -> tuple[str, list[str]]:
     if words[1:2] == ["serve"]:
         return words[0], words[2:]
-    if words[1:3] == ["-m", "vllm.entrypoints.openai.api_server"]:
-        return str(Path(words[0]).with_name("vllm")), words[3:]
+    for module in (["-m", "vllm.entrypoints.openai.api_server"], ["-m", "vllm.entrypoints.cli.main", "serve"]):
+        if words[1 : len(module) + 1] == module:
+            return str(Path(words[0]).parent / "vllm"), words[len(module) + 1 :]
     if words[:1] in (["docker"], ["podman"]):
         raise InputError(
             "autotune does not launch containers.",
             "Install autotune inside the container, and give it the `vllm serve` part of the command.",
+        )
+    if "serve" in words and words[words.index("serve") - 1].endswith("vllm"):
+        raise InputError(
+            f"The command starts with `{words[0]}`, and autotune starts vLLM itself.",
+            "Start it at `vllm serve`, and name an engine in another environment with --vllm /path/to/bin/vllm.",
         )
     raise InputError("The command does not start with `vllm serve`.", _EXAMPLE)
 
@@ -93,16 +116,26 @@ def _flags(words: list[str]) -> list[Flag]:
             flags.append(Flag("optimization-level", (level[1],), (word,)))
         elif _is_flag(word):
             name, assigns, value = word.partition("=")
+            _check_hyphens(name)
             flags.append(Flag(flag_name(name), (value,) if assigns else (), (word,)))
         elif flags:
             last = flags[-1]
             flags[-1] = Flag(last.name, (*last.values, word), (*last.spelling, word))
         else:
             raise InputError(
-                f"The command has a stray word after the model: {word!r}.",
+                f"The command has a stray word after the model: {word.partition('=')[0]!r}.",
                 "Remove it. If it is meant as a flag, start it with two plain hyphens.",
             )
     return flags
+
+
+def _check_hyphens(written: str) -> None:
+    """A short name takes one hyphen and a long one two, and vLLM rejects the other spelling."""
+    head = written.lstrip("-").partition(".")[0]
+    if written.startswith("--") and head in _ALIASES and len(head) <= 3:
+        raise InputError(f"vLLM has no flag --{head}.", f"Write -{head}, or --{_ALIASES[head]}.")
+    if not written.startswith("--") and len(head) > 3:
+        raise InputError(f"vLLM has no flag -{head}.", f"Write --{head}, with two hyphens.")
 
 
 def _take_trailing_model(flags: list[Flag]) -> str | None:
@@ -131,6 +164,8 @@ def _expand_config(flags: list[Flag], folder: Path) -> tuple[list[Flag], list[st
         name = flag_name(str(key))
         if name.removeprefix("no-") in overridden or value is None or value == []:
             continue
+        if value is False and name.startswith("no-"):
+            continue
         if value is False:
             warnings.append(
                 f"vLLM ignores `{key}: false` in {path.name}, so the baseline does too. "
@@ -143,21 +178,25 @@ def _expand_config(flags: list[Flag], folder: Path) -> tuple[list[Flag], list[st
 
 
 def _text(item: object) -> str:
-    return json.dumps(item, default=str) if isinstance(item, dict) else str(item)
+    return json.dumps(item, default=str, skipkeys=True) if isinstance(item, dict) else str(item)
 
 
 def _read_yaml(path: Path) -> dict[object, object]:
     try:
         content = yaml.safe_load(path.read_bytes())
+        json.dumps(content, default=str, skipkeys=True)  # Raises on an anchor that contains itself.
     except OSError as error:
         raise InputError(
             f"Cannot read vLLM's config file {path}: {error.strerror}.", "Check the path after --config."
         ) from None
-    except yaml.YAMLError as error:
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not plain UTF-8 text.", "Save it as UTF-8.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else str(path)
-        raise InputError(f"{where} is not valid YAML.", "Correct the file.") from None
+        remedy = "Write `flag: value` with plain spaces, and quote a value that has a colon."
+        raise InputError(f"{where} is not valid YAML.", remedy) from None
     if not isinstance(content, dict | None):
         raise InputError(f"{path} is not a mapping of flags to values.", "Write lines like `port: 8000`.")
     return content or {}

@@ -14,11 +14,12 @@ Secrets = dict[str, str]
 _WORDS = r"(?:(?<!per.)token|api.?key|access.?key|secret(?:.?key)?|password|passwd|credentials?|authorization)"
 _SECRET_NAME = re.compile(rf"(?:(?:^|[-_.]){_WORDS}|_KEY)$", re.IGNORECASE)
 _SECRET_INSIDE = re.compile(
-    rf"""://[^/\s:@]*:([^/\s@]+)@|[?&]\w*{_WORDS}=([^&\s"']+)|"(?:\w*[-_])?{_WORDS}"\s*:\s*"([^"]+)\"""",
+    rf"""://[^/\s:@]*:([^/\s@]+)@|[?&]\w*{_WORDS}=([^&\s"']+)|"(?:\w*[-_])?{_WORDS}"\s*:\s*"([^"]+)\""""
+    r"|\bbearer(?: |%20)([\w.~+/=-]{16,})|\b(hf_[a-z\d]{30,})",
     re.IGNORECASE,
 )
 _NOT_SECRET = re.compile(r"(eos|bos|pad|unk|start|end|image|video)[-_]token", re.IGNORECASE)
-_REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(?::\?)?\}")
+REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(?::\?)?\}")
 _VARIABLE_OF_FLAG = {"hf-token": "HF_TOKEN"}
 
 
@@ -32,13 +33,28 @@ def _secret_parts(value: str) -> list[str]:
     return [part for match in found for part in match.groups() if part]
 
 
+def _exported_secrets(environment: Mapping[str, str]) -> set[str]:
+    # A short value under a secret's name is more likely a switch, like `1`, than a secret.
+    return {value for name, value in environment.items() if is_secret(name, value) and len(value) > 7}
+
+
 def hide_secrets(command: ServeCommand) -> tuple[ServeCommand, Secrets]:
     """Replaces each secret with a reference to a variable."""
+    if _secret_parts(command.model):
+        raise InputError(
+            "The model's address holds a credential, which would be stored and sent with every request.",
+            "Pass the credential in a variable, or download the model and name its folder.",
+        )
     secrets: Secrets = {}
     names = list(command.secrets)
+    exported = _exported_secrets(os.environ)
+
+    def is_sensitive(name: str, value: str) -> bool:
+        # The shell may have expanded a secret into a place that does not look like one.
+        return is_secret(name, value) or value in exported
 
     def hide(name: str, value: str) -> str:
-        if reference := _REFERENCE.fullmatch(value):
+        if reference := REFERENCE.fullmatch(value):
             name = reference[1] or reference[2]
         else:
             stem, suffix = name, 1
@@ -49,12 +65,12 @@ def hide_secrets(command: ServeCommand) -> tuple[ServeCommand, Secrets]:
         return f"${{{name}}}"
 
     def hide_flag(flag: Flag) -> Flag:
-        if not any(is_secret(flag.name, value) for value in flag.values):
+        if not any(is_sensitive(flag.name, value) for value in flag.values):
             return flag
         name = _VARIABLE_OF_FLAG.get(flag.name) or "VLLM_" + re.sub(r"\W", "_", flag.name).upper()
         return Flag(flag.name, tuple(hide(name, value) for value in flag.values))
 
-    env = {name: hide(name, value) if is_secret(name, value) else value for name, value in command.env.items()}
+    env = {name: hide(name, value) if is_sensitive(name, value) else value for name, value in command.env.items()}
     flags = tuple(hide_flag(flag) for flag in command.flags)
     return replace(command, env=env, flags=flags, secrets=tuple(dict.fromkeys(names))), secrets
 
@@ -73,13 +89,18 @@ def reveal(command: ServeCommand, word: str, secrets: Secrets) -> str:
     return secrets[name] if name else word
 
 
+def hub_token(command: ServeCommand, secrets: Secrets) -> str | None:
+    """The Hugging Face token that the engine will have, whichever variable holds it."""
+    word = next(iter(command.values("hf-token")), command.env.get("HF_TOKEN", ""))
+    name = command.secret_in(word)
+    return secrets.get(name, os.environ.get(name)) if name else None
+
+
 class Scrubber:
     """Removes known secrets, and those of the environment, from text such as the engine's log."""
 
     def __init__(self, secrets: Iterable[str], environment: Mapping[str, str] = os.environ) -> None:
-        # A short value under a secret's name is more likely a switch, like `1`, than a secret.
-        values = {value for name, value in environment.items() if is_secret(name, value) and len(value) > 7}
-        values |= set(secrets)
+        values = _exported_secrets(environment) | set(secrets)
         values |= {part for value in values for part in _secret_parts(value)}
         values |= {repr(value)[1:-1] for value in values}
         # A key like `test` or `1` must not eat into other words and figures.
