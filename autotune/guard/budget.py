@@ -80,30 +80,30 @@ class Accountant:
         machine, shape = self.machine, self.shape
         used = machine.gpus[: gpus_used(command)]
         if machine.unified:
-            pool, total, room, shards = "host RAM", machine.total, machine.room(self.floor), 1
+            pool, total, room = "host RAM", machine.total, machine.room(self.floor)
         elif used and all(gpu.total and gpu.free is not None for gpu in used):
             pool, total, room = "GPU memory", used[0].total or 0, min(gpu.free or 0 for gpu in used)
-            shards = gpus_used(command) // int(command.number("data-parallel-size") or 1)
         else:
             return None
+        # The workers that draw on this pool. The rest have GPUs of their own, here or on another host.
+        workers = (len(used) or gpus_used(command)) if machine.unified else 1
+        shards = max(1, gpus_used(command) // int(command.number("data-parallel-size") or 1))
         weights = one_request = None
         activations = 0
         # Weights that are quantized or offloaded while they load have a size that only the engine knows.
         reshaped = shape and shape.stored_width and command.get("quantization")
         if shape and not reshaped and not command.number("cpu-offload-gb"):
-            weights = shape.weight_bytes(command) // shards
-            one_request = shape.sequence_bytes(command, context_length(command, shape) or 0) // shards
+            # Data-parallel replicas divide the experts between them, and those are most of the weights.
+            weights = workers * shape.weight_bytes(command) // (gpus_used(command) if shape.experts > 1 else shards)
+            one_request = workers * shape.sequence_bytes(command, context_length(command, shape) or 0) // shards
             # About twenty vectors of the hidden size are alive for each token of a step.
             tokens = command.number("max-num-batched-tokens") or 2048
-            activations = int(20 * tokens * shape.hidden * shape.width(command))
+            activations = int(workers * 20 * tokens * shape.hidden * shape.width(command))
         if (fixed := self._fixed_cache(command)) is not None:
-            engine = (weights or 0) + activations + fixed
+            engine = (weights or 0) + activations + workers * fixed
         else:
-            engine = int((command.number(SHARE) or _DEFAULT_SHARE) * total)
-        margin = 0
-        if machine.unified:
-            engine *= gpus_used(command)
-            margin = _MARGIN_BYTES + int(_MARGIN_SHARE * engine) + _offloaded(command)
+            engine = int((command.number(SHARE) or _DEFAULT_SHARE) * total * workers)
+        margin = _MARGIN_BYTES + int(_MARGIN_SHARE * engine) + _offloaded(command) if machine.unified else 0
         return Budget(pool, room, engine, margin, weights, activations, one_request)
 
     def why_not(self, command: ServeCommand, baseline: ServeCommand) -> str | None:
@@ -149,7 +149,7 @@ class Accountant:
         """The flag that holds the engine to about these bytes, but never below what it needs to start."""
         if (fixed := self._fixed_cache(command)) is not None:
             cache = max(fixed - (budget.engine - engine), int(1.1 * (budget.one_request or 0)), 64 * MIB)
-            return {KV_BYTES: math.ceil(cache / MIB) * MIB} if cache < fixed else {}
+            return {KV_BYTES: cache // MIB * MIB} if cache < fixed else {}
         share = command.number(SHARE) or _DEFAULT_SHARE
         per_percent = budget.engine / share / 100
         least = budget.least + budget.activations + (GIB if budget.weights else 0)

@@ -13,6 +13,7 @@ from autotune.guard.watchdog.cgroups import Limit
 from autotune.units import GIB, format_size, parse_size
 
 _INTEGRATED = re.compile(r"GB10\b|Thor|Orin|Xavier|Tegra")
+_DRIVER = Path("/proc/driver/nvidia/gpus")
 _ACCELERATORS = ("nvidia[0-9]*", "kfd", "dxg", "accel*", "neuron*", "dri/renderD*")
 
 
@@ -57,13 +58,22 @@ def this_machine(engine_version: str, visible: str | None, unified: bool | None 
     on_cpu = "cpu" in engine_version.partition("+")[2]
     gpus = () if on_cpu else read_gpus(visible)
     if unified is None:
-        integrated = any(_INTEGRATED.search(gpu.name) for gpu in gpus) or Path("/etc/nv_tegra_release").exists()
+        names = [gpu.name for gpu in gpus] or _names_from_driver()
+        integrated = any(map(_INTEGRATED.search, names)) or Path("/etc/nv_tegra_release").exists()
         no_device = not gpus and not any(any(Path("/dev").glob(pattern)) for pattern in _ACCELERATORS)
         unified = on_cpu or integrated or no_device
     named = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = " ".join(named[1].split()) if named else platform.machine()
     cores = len(os.sched_getaffinity(0))
     return Machine(total_memory(), available_memory(), unified, processor, cores, gpus, cgroup_limits())
+
+
+def _names_from_driver() -> list[str]:
+    """A GB10 must be recognised even where NVML is missing or does not answer."""
+    try:
+        return [file.read_text(errors="replace").partition("\n")[0] for file in _DRIVER.glob("*/information")]
+    except OSError:
+        return []
 
 
 def described_machine(text: str) -> Machine:

@@ -1,5 +1,6 @@
 """From the command that the user runs today to the nearest one that is safe to measure."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
             "Add the command that you run today, as in `-- vllm serve MODEL ...`, or --model MODEL.",
         )
     env = {name: str(int(value) if isinstance(value, bool) else value) for name, value in (options.env or {}).items()}
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z_0-9]*", name) or "\0" in value:
+            raise InputError(
+                f"`env` has {name.partition('=')[0]!r}, which cannot be a variable.",
+                "Use letters, digits and underscores for its name, and text for its value.",
+            )
     env |= written.env
     if options.gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_list(options))
@@ -63,7 +70,14 @@ def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | 
         )
     cap = accountant.safe_cap(command)
     safe = command.with_settings(cap if flags is None or cap.keys() <= flags.keys() else {})
-    if changed := describe_settings(safe.changes_from(command)):
+    changed, after = describe_settings(safe.changes_from(command)), accountant.budget(safe)
+    if after and (remaining := after.too_much()):
+        lowered = f" The baseline has {changed}, the least that can start." if changed else ""
+        changes.append(
+            f"Your command is unsafe here, and no memory cap cures that.{lowered} {remaining} "
+            "It is tried under the watchdog."
+        )
+    elif changed:
         excess = budget and budget.too_much()
         why = (
             f"Your command is unsafe here. {excess}"

@@ -8,6 +8,7 @@ from autotune.engine.flags import problem_with
 from autotune.engine.installation import Installation, inspect_installation
 from autotune.engine.model import ModelShape, read_model
 from autotune.engine.rules import context_length, why_invalid
+from autotune.engine.secrets import hub_token
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant, Budget
 from autotune.guard.machine import described_machine, this_machine
@@ -40,7 +41,7 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     elif options.unified_memory is not None:
         machine = replace(machine, unified=options.unified_memory)
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
-    shape = _shape(command, given.secrets.get("HF_TOKEN"), found)
+    shape = _shape(command, hub_token(given.command, given.secrets), found, here=not described)
     accountant, flags = Accountant(machine, floor, shape), installation.flags if installation else None
 
     problems = {flag.subject: problem for flag in command.flags if (problem := problem_with(flag, flags))}
@@ -52,6 +53,7 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     found.budget = [("Machine", f"{described or machine.hardware}. {kind}.")]
     found.budget += [("Host", f"{format_size(machine.available)} available, with a floor of {format_size(floor)}")]
     if budget is None:
+        found.safer = replace(command, env=given.written.env) if problems else None
         found.remarks.append("The GPU's memory cannot be read, so nothing is budgeted. Try --machine gpu:24GiB.")
         return found
     found.budget += _rows(budget, command, shape)
@@ -68,6 +70,8 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
         found.warnings.append("This command sets no memory cap, and newer vLLM then takes all that is free.")
     if safe.key != command.key or problems:
         found.safer = replace(safe, env={name: safe.env[name] for name in (*given.written.env, "MAX_JOBS")})
+    if (after := accountant.budget(safe)) and after.too_much():
+        found.warnings.append("No memory cap leaves the full margin. Use a smaller model or a shorter context.")
     if safe.env["MAX_JOBS"] != command.env.get("MAX_JOBS") and machine.gpus:
         found.remarks.append(
             f"Set MAX_JOBS={safe.env['MAX_JOBS']}: otherwise kernel compilation can start twenty jobs of 3 to 8 GiB."
@@ -87,12 +91,15 @@ def _installation(
         return None
 
 
-def _shape(command: ServeCommand, token: str | None, found: Diagnosis) -> ModelShape | None:
+def _shape(command: ServeCommand, token: str | None, found: Diagnosis, *, here: bool) -> ModelShape | None:
     cause = f"The size of {command.model} cannot be read."
     try:
         if shape := read_model(command, token):
             return shape
     except InputError as error:
+        if here:
+            found.warnings.append(str(error))
+            return None
         cause = error.message
     found.remarks.append(f"{cause} Only the memory cap is budgeted; a folder with its config.json gives the rest.")
     return None
