@@ -30,9 +30,12 @@ _NETWORK_DISKS = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph")
 class Database:
     def __init__(self, location: str | Path, *, create: bool = False) -> None:
         text = str(location).removeprefix("sqlite:///")
-        if "://" in text or text in ("", ":memory:"):
+        if "://" in text or "\0" in text or text in ("", ":memory:"):
             raise InputError("--db is not the path of an SQLite file.", "Give a path, like autotune.db.")
-        self.path = Path(text).expanduser().absolute()
+        # Links are followed, so that every name for one file leads to the same locks.
+        self.path = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 (Path raises on an unknown user)
+        if os.path.isdir(self.path):  # noqa: PTH112 (Path raises on a name that is too long)
+            raise InputError(f"--db {self.path} is a folder.", f"Name a file, like {self.path / DEFAULT_DB}.")
         self.files = self.path.with_name(self.path.name + ".files")
         """Holds what is no table: the engine's logs and the locks."""
         self._engine = _connect(self.path, _WRITE_TIMEOUT_S)
