@@ -1,5 +1,6 @@
 """`autotune export`"""
 
+import io
 import sys
 from typing import Annotated
 
@@ -23,6 +24,9 @@ def export(
     from autotune.report.export import recommend, render
 
     chosen = recommend(read_study(db, name, goal, latency, slo), trial)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An export is a file for another program, so it does not follow the terminal's locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.stdout.write(render(chosen, format))
     sys.stdout.flush()
     for line in chosen.advice:

@@ -1,5 +1,6 @@
 """A Compose file for vLLM's own image."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,22 @@ from autotune.report.export.recommendation import Recommendation
 # These name things on the host, which the container does not see.
 _HOST_ONLY = re.compile(r"LD_\w+|CUDA_HOME|CUDA_VISIBLE_DEVICES|HF_HOME|HF_HUB_CACHE|VLLM_CACHE_ROOT")
 
+_FILE_FLAGS = (
+    *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
+    *("tool-parser-plugin", "reasoning-parser-plugin", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"),
+)
+
 
 def render(chosen: Recommendation) -> str:
     command, spec = chosen.command, chosen.spec
     release, _, build = spec.engine_version.partition("+")
     on_cpu = "cpu" in build
+    tag = f"v{release}" if re.fullmatch(r"[\d.]+", release) else "latest"
     port = command.get("port") or 8000
     host = next(iter(command.values("host")), "0.0.0.0").replace("localhost", "127.0.0.1")
     inside = command.with_settings({"host": "0.0.0.0"})
     service: dict[str, Any] = {
-        "image": f"vllm/vllm-openai{'-cpu' if on_cpu else ''}:v{release}",
+        "image": f"vllm/vllm-openai{'-cpu' if on_cpu else ''}:{tag}",
         "entrypoint": ["vllm", "serve"],
         "command": [_word(command, word) for word in inside.argv[2:]],
         "environment": {
@@ -49,14 +56,18 @@ def _volumes(command: ServeCommand, folder: Path) -> list[dict[str, object]]:
     home = command.env.get("HF_HOME")
     cache = command.env.get("HF_HUB_CACHE") or (f"{home}/hub" if home else "~/.cache/huggingface/hub")
     volumes: list[dict[str, object]] = [
-        {"type": "bind", "source": _text(cache), "target": "/root/.cache/huggingface/hub"}
+        {
+            "type": "bind",
+            "source": _text(cache),
+            "target": "/root/.cache/huggingface/hub",
+            "bind": {"create_host_path": True},
+        }
     ]
-    named = (
-        command.model,
-        *(value for name in ("tokenizer", "chat-template") for value in command.values(name)),
-    )
-    for word in dict.fromkeys(named):
-        if word.startswith(("/", ".")) or (len(word) < 200 and (folder / word).exists()):
+    named = [command.model]
+    for name in _FILE_FLAGS:
+        named += [value.partition("=")[2] if name == "lora-modules" else value for value in command.values(name)]
+    for word in dict.fromkeys(filter(None, named)):
+        if word.startswith(("/", "./", "../")) or os.path.exists(folder / word):  # noqa: PTH110 (may be no path at all)
             path = _text(str(folder / word))
             volumes.append({"type": "bind", "source": path, "target": path, "read_only": True})
     return volumes

@@ -19,21 +19,28 @@ def render(chosen: Recommendation) -> str:
     guard += ["guard", "--memory-floor", f"{spec.floor // MIB}MiB", "--"]
     engine = shutil.which(command.executable) or command.executable
     words = [*guard, engine, *command.argv[1:]]
+    # The engine reads a secret variable by its own name, whichever variable the user's shell took it from.
+    in_arguments = [name for word in command.argv if (name := command.secret_in(word))]
+    needed = list(dict.fromkeys([*(name for name in command.env if name not in command.plain_env), *in_arguments]))
     service = [
         f"User={getpass.getuser()}",
         f"WorkingDirectory={spec.folder.replace('%', '%%') if spec.folder.isprintable() else '~'}",
         *(f"Environment={_quote(f'{name}={value}')}" for name, value in command.plain_env.items()),
-        *([f"EnvironmentFile={_SECRETS_FILE}"] if command.secrets else []),
+        *([f"EnvironmentFile={_SECRETS_FILE}"] if needed else []),
+        # systemd reads an unset variable as empty, and with an empty key vLLM lets everybody in.
+        *(f"ExecStartPre=/bin/sh -c 'test -n \"$${name}\"'" for name in needed),
         f"ExecStart={' '.join(_argument(command, word) for word in words)}",
         "KillMode=mixed",
+        "SuccessExitStatus=143",
         # vLLM can exit with status 0 after its engine dies.
         "Restart=always",
         "RestartSec=30",
         "# Status 3 means that the guard stopped the server to save the host, and 2 a bad command.",
         "RestartPreventExitStatus=2 3",
     ]
-    secrets = [f"Set {', '.join(command.secrets)} in {_SECRETS_FILE}."] if command.secrets else []
+    secrets = [f"Set {', '.join(needed)} in {_SECRETS_FILE}."] if needed else []
     unit = ["[Unit]", "Description=vLLM, under autotune's memory guard", "After=network-online.target"]
+    unit += ["Wants=network-online.target"]
     install = ["[Install]", "WantedBy=multi-user.target"]
     return chosen.comments(*secrets) + "\n".join([*unit, "", "[Service]", *service, "", *install, ""])
 

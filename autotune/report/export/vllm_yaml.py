@@ -1,5 +1,6 @@
 """A file for `vllm serve --config`."""
 
+import re
 from collections import Counter
 
 import yaml
@@ -10,12 +11,12 @@ from autotune.report.export.recommendation import Recommendation
 
 def render(chosen: Recommendation) -> str:
     command = chosen.command
-    uses = Counter(flag.name for flag in command.flags)
+    uses = Counter(flag.subject for flag in command.flags)
     content: dict[str, Value | list[str]] = {"model": command.model}
     outside: list[str] = []
     for flag in command.flags:
-        # The file can hold neither a variable nor the same key twice.
-        if uses[flag.name] > 1 or any(map(command.secret_in, flag.values)):
+        # The file can hold no variable, no key twice, and no value that vLLM would take for a flag.
+        if uses[flag.subject] > 1 or any(command.secret_in(each) or re.match(r"-\D", each) for each in flag.values):
             outside += flag.words
         elif len(flag.values) > 1:
             content[flag.name] = list(flag.values)
