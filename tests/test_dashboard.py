@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import urllib.error
 import urllib.request
 
@@ -12,7 +13,11 @@ from browser import browsing
 from harness import Project, fetch, wait_for
 from report_studies import MARKUP, add_launch, confirm, empty_study, measured, searched_study
 
+from autotune.report.dashboard import dashboard_server
 from autotune.study.mirror import Mirror
+from autotune.study.record import Record
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +35,7 @@ def test_it_serves_names_constraints_notes_and_logs(address):
     assert study["objective_names"] == ["throughput (output tokens/s)", "latency (e2e.p95, s)"]
     assert study["note"]["body"].startswith("## Use --max-num-seqs 16")
     assert [trial["number"] for trial in trials if max(trial["constraints"]) > 0] == [2, 5, 8, 15, 16, 17, 18]
+    assert "**Infeasible:** e2e.p95 was 3.41 s" in trials[5]["note"]["body"]
     assert "below the floor" in trials[15]["note"]["body"]
     assert "--max-num-seqs 512" in trials[15]["note"]["body"].partition("```")[2]
     root, _, number = address.partition("/dashboard/studies/")
@@ -40,7 +46,7 @@ def test_it_serves_names_constraints_notes_and_logs(address):
 def test_it_refuses_pages_of_other_sites(address):
     request = urllib.request.Request(address, headers={"Origin": "http://other.invalid"})
     with pytest.raises(urllib.error.HTTPError, match="403"):
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        DIRECT.open(request)
 
 
 def test_in_a_browser(address, tmp_path):
@@ -56,6 +62,23 @@ def test_in_a_browser(address, tmp_path):
         page.open(f"{address}/note")
         wait_for(lambda: "Confirmed in 4 rounds" in page.text())
         assert page.errors == []
+
+
+def test_deleting_the_copy_spares_the_study(tmp_path):
+    record = empty_study(tmp_path)
+    add_launch(record, {"max-num-seqs": 4}, {4: measured(4)})
+    server, address = dashboard_server(record.store, 0)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    body, headers = b'{"remove_associated_artifacts": true}', {"Content-Type": "application/json"}
+    with server:
+        request = urllib.request.Request(address.replace("/dashboard/", "/api/"), body, headers, method="DELETE")
+        try:
+            assert DIRECT.open(request).status == 204
+        finally:
+            server.shutdown()
+    assert record.store.log_path(0).exists()
+    Mirror(record.store).update(Record.load(record.store))
+    assert len(optuna.load_study(study_name="demo", storage=record.store.database.optuna_storage()).trials) == 1
 
 
 def test_the_copy_follows_new_trials_and_limits_and_keeps_notes(tmp_path):
@@ -75,4 +98,5 @@ def test_the_copy_follows_new_trials_and_limits_and_keeps_notes(tmp_path):
     record = record.judged_by(record.spec.rule.changed(None, None, "e2e.p95<=2s"))
     study = copy()
     assert [max(trial.system_attrs["constraints"]) > 0 for trial in study.trials] == [True, False]
+    assert "Infeasible" in optuna_dashboard.get_note(optuna.Trial(study, study.trials[0]._trial_id))
     assert optuna_dashboard.get_note(study).endswith("My own remark.")

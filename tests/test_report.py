@@ -83,7 +83,7 @@ def test_bad_outputs_are_explained(record, tmp_path):
 def test_effects_tell_a_real_flag_from_an_idle_one(record):
     effects = Effects(record, "throughput")
     noise, from_rounds = effects.noise()
-    rows = tables.effects(record, effects.around(record.verdict().winner), noise).rows
+    rows = tables.effects(effects, effects.around(record.verdict().winner), noise).rows
     assert from_rounds
     assert [(row[0], row[1], row[2], row[-1]) for row in rows] == [
         ("--max-num-seqs", "Mattered", "4 → 16", "2"),

@@ -10,6 +10,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna_dashboard
 from optuna.artifacts import FileSystemArtifactStore
+from optuna.artifacts.exceptions import ArtifactNotFound
 
 from autotune.errors import InputError
 from autotune.store.store import Store, study_specs
@@ -30,6 +31,11 @@ class _Artifacts(FileSystemArtifactStore):
         logs = (log for log in self._files.glob("*.log") if log_artifact_id(log) == artifact_id)
         log = next(logs, None)
         return log.open("rb") if log else super().open_reader(artifact_id)
+
+    def remove(self, artifact_id: str) -> None:
+        """Removes an upload. A log belongs to the study, and stays."""
+        with contextlib.suppress(ArtifactNotFound):
+            super().remove(artifact_id)
 
 
 class _Server(ThreadingMixIn, WSGIServer):

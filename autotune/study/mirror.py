@@ -5,6 +5,7 @@ import json
 import re
 import uuid
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from autotune.store.store import Store
 from autotune.study.optuna_trials import DIRECTIONS, frozen, quiet
 from autotune.study.record import Record
 from autotune.study.words import explain, result_line
+from autotune.units import format_duration
 
 _JUDGED_BY = "judged by"
 _OWN_NOTES = "\n\n---\n\n*autotune rewrites the text above this line, and keeps what you add below it.*\n"
@@ -48,8 +50,8 @@ class Mirror:
                 study.set_metric_names(["throughput (output tokens/s)", f"latency ({rule.latency}, s)"])
                 study.set_user_attr(_JUDGED_BY, judged_by)
             for trial in record.trials[copied:]:
-                self._add(study, record, trial, notes.get(trial.number))
-            note = _study_note(record) + _OWN_NOTES + study_note.partition(_OWN_NOTES)[2]
+                self._add(study, record, trial, notes.get(trial.number, ""))
+            note = _rewritten(study_note, _study_note(record))
             if note != optuna_dashboard.get_note(study):
                 optuna_dashboard.save_note(study, note)
 
@@ -73,7 +75,7 @@ class Mirror:
     def _trial(self, study: optuna.Study, number: int) -> optuna.Trial:
         return optuna.Trial(study, self._storage.get_trial_id_from_study_id_trial_number(study._study_id, number))
 
-    def _add(self, study: optuna.Study, record: Record, trial: Trial, note: str | None) -> None:
+    def _add(self, study: optuna.Study, record: Record, trial: Trial, note: str) -> None:
         setup, spec = record.setup, record.spec
         space = setup.space if setup else spec.space
         params = {
@@ -83,6 +85,7 @@ class Mirror:
         # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
         params[spec.load_kind] = _param(trial.load, loads, None if spec.load_kind == "concurrency" else 1.0)
         attrs: dict[str, Any] = {"state": trial.outcome.state, "baseline": trial.baseline}
+        attrs["feasible"] = record.field.is_measured(trial) and spec.rule.excess(trial.outcome) <= 0
         attrs |= {"reason": trial.outcome.reason} if trial.outcome.reason else {}
         artifacts = {}
         if trial.launch is not None:
@@ -94,10 +97,12 @@ class Mirror:
                 "encoding": None,
             }
             artifacts[f"artifacts:{key}"] = json.dumps(meta)
-        study.add_trial(frozen(trial, record.field, params, attrs, artifacts))
-        text = f"{_plain(result_line(record, trial))}\n\n{_code(record.command_of(trial).shell(wrap=True))}"
+        copy = frozen(trial, record.field, params, attrs, artifacts)
+        if span := _span(record, trial):
+            copy.datetime_start, copy.datetime_complete = span
+        study.add_trial(copy)
         with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
-            optuna_dashboard.save_note(self._trial(study, trial.number), note or text)
+            optuna_dashboard.save_note(self._trial(study, trial.number), _rewritten(note, _trial_note(record, trial)))
 
 
 def _param(value: Value, values: Sequence[Value], baseline: Value | None) -> tuple[Any, BaseDistribution]:
@@ -113,6 +118,33 @@ def _param(value: Value, values: Sequence[Value], baseline: Value | None) -> tup
     if isinstance(low, int) and isinstance(high, int) and all(isinstance(each, int) for each in numbers):
         return value, IntDistribution(low, high, log=low > 0)
     return float(value), FloatDistribution(low, high)
+
+
+def _span(record: Record, trial: Trial) -> tuple[datetime, datetime] | None:
+    """Roughly when it ran. Only launches have a time, so their passes are laid end to end."""
+    if trial.launch is None or trial.launch >= len(record.launches):
+        return None
+    launch = record.launches[trial.launch]
+    passes = [each.outcome.metrics for each in record.trials[: trial.number + 1] if each.launch == trial.launch]
+    *before, own = (metrics.duration_s if metrics else 0 for metrics in passes)
+    start = datetime.fromtimestamp(launch.started + (launch.start_s or 0) + sum(before))
+    return start, start + timedelta(seconds=own)
+
+
+def _rewritten(note: str, text: str) -> str:
+    """Our text, then the user's. A note that has lost the dividing line is all theirs."""
+    return text + _OWN_NOTES + note.split(_OWN_NOTES.rstrip(), 1)[-1].removeprefix("\n")
+
+
+def _trial_note(record: Record, trial: Trial) -> str:
+    outcome = trial.outcome
+    misses = [
+        f"**Infeasible:** {limit.axis} was {format_duration(limit.axis.of(outcome))}, "
+        f"over the limit of {format_duration(limit.seconds)}."
+        for limit in record.spec.rule.limits
+        if outcome.state == "complete" and limit.excess(outcome) > 0
+    ]
+    return "\n\n".join([_plain(result_line(record, trial)), *misses, _code(record.command_of(trial).shell(wrap=True))])
 
 
 def _study_note(record: Record) -> str:

@@ -82,12 +82,13 @@ def _around(record: Record, verdict: Verdict | None, focus: Trial, role: str) ->
     found, (noise, noise_measured) = effects.around(focus), effects.noise()
     return {
         "number": focus.number,
+        "live": focus.live,
         "settings": settings_of(record, focus),
         "load": record.load_of(focus.load),
         "front": figures.front(record, verdict),
         "against_load": figures.against_load(record, focus, role),
         "metric": effects.metric,
-        "effects": tables.effects(record, found, noise),
+        "effects": tables.effects(effects, found, noise),
         "by_value": [(effect.name, figures.by_value(effects, effect)) for effect in found],
         "noise": noise,
         "noise_measured": noise_measured,

@@ -14,8 +14,8 @@ from autotune.study.rule import throughput
 from autotune.study.verdict import Metric
 
 DEFAULT = "default"
-# Without repeated measurements the noise is unknown. Launches of one command on a busy host differ by this much.
-_ASSUMED_NOISE = 0.10
+# Without repeated measurements the noise is unknown. One command has drifted by this much on a busy host.
+_ASSUMED_NOISE = 0.30
 _LEAST_NOISE = 0.03
 
 

@@ -45,7 +45,7 @@ def front(record: Record, verdict: Verdict | None) -> Json:
         dots("Other trials", beaten, color=_GREY, size=7),
         dots("Over the limits", over, color=_RED, symbol="x", size=7, opacity=0.7),
         dots("Front", best, color=_BLUE, size=8) | {"mode": "lines+markers", "line": {"color": _BLUE, "width": 1.5}},
-        dots("Baseline", [each for each in measured if each.baseline], **_ring("diamond-open", _ORANGE, 13)),
+        dots("Baseline", [each for each in measured if each.baseline], **_ring("diamond-open", _ORANGE, 16)),
     ]
     if verdict:
         rounds = rounds_of(record, verdict)
@@ -128,7 +128,15 @@ def by_value(effects: Effects, effect: Effect) -> Json:
         }
 
     every = [(place, trial) for place, trials in enumerate(effect.trials.values()) for trial in trials]
-    traces = [dots(every, "markers", _GREY), dots(list(enumerate(effect.best.values())), "lines+markers", _BLUE)]
+    # The baseline differs in several flags at once, so a line through it would credit this one with them all.
+    apart = effect.name != record.spec.load_kind
+    best = [(place, trial) for place, trial in enumerate(effect.best.values()) if not (apart and trial.baseline)]
+    baseline = [(place, trial) for place, trial in every if apart and trial.baseline]
+    traces = [
+        dots(every, "markers", _GREY),
+        dots(best, "lines+markers", _BLUE),
+        dots(baseline, "markers", _ORANGE) | {"marker": _ring("diamond-open", _ORANGE, 13)},
+    ]
     places = range(0, len(values), math.ceil(len(values) / 10))
     x_axis = {
         "title": {"text": _text(_LOADS.get(effect.name, effect.name), 40)},
@@ -178,7 +186,9 @@ def memory(record: Record, launches: Sequence[LaunchRecord]) -> tuple[Json, Json
         "y": [each.floor / GIB for each in launches for _ in range(2)],
     }
     longest = max(each.memory[-1][0] for each in launches)
-    numbers = {"title": {"text": "Launch"}, "showgrid": False} | ({"dtick": 1} if len(launches) < 12 else {})
+    numbers: Json = {"title": {"text": "Launch"}, "showgrid": False} | ({"dtick": 1} if len(launches) < 12 else {})
+    # Room for a few bars, so that a lone one does not fill the plot.
+    numbers["range"] = [-0.6, max(launches[-1].number, 4) + 0.6]
     return (
         _figure([*bars, _rule("Floor", (0, 0), 0) | floors], numbers, _axis("Lowest available memory (GiB)")),
         _figure(

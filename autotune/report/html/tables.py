@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from autotune.report.html.effects import Effect
+from autotune.report.html.effects import Effect, Effects
 from autotune.store.records import Check, Trial
 from autotune.study.record import Record
 from autotune.study.rule import throughput
@@ -63,7 +63,7 @@ def rounds(record: Record, checks: Sequence[Check]) -> Table:
     )
 
 
-def effects(record: Record, found: Sequence[Effect], noise: float) -> Table:
+def effects(judged: Effects, found: Sequence[Effect], noise: float) -> Table:
     rows = []
     for effect in found:
         if not (pair := effect.largest):
@@ -74,8 +74,9 @@ def effects(record: Record, found: Sequence[Effect], noise: float) -> Table:
             reading = f"Only in some pairs (up to {effect.widest:.0%})"
         changes = (f"{ratio - 1:+,.{0 if abs(ratio - 1) > 0.1 else 1}%}" for ratio in (pair.throughput, pair.latency))
         rows.append([effect.name, reading, f"{pair.worse} → {pair.better}", *changes, str(pair.pairs)])
-    numbers = [(heading, "number") for heading in ("Throughput", str(record.spec.rule.latency), "Pairs")]
-    return Table([("Flag or load", "code"), ("Finding", "text"), ("Largest change", "text"), *numbers], rows)
+    numbers = [(heading, "number") for heading in ("Throughput", str(judged.record.spec.rule.latency), "Pairs")]
+    texts = [(heading, "text") for heading in (f"Finding, for {judged.metric}", "Largest change")]
+    return Table([("Flag or load", "code"), *texts, *numbers], rows)
 
 
 def aborted(record: Record) -> Table:
