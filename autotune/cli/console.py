@@ -2,13 +2,24 @@
 
 import contextlib
 import json
+import os
 import re
 
 from rich.console import Console
 from rich.text import Text
 
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+class _Console(Console):
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+    def on_broken_pipe(self) -> None:
+        """A study outlives the reader of its output."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+out, err = _Console(stderr=False), _Console(stderr=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -28,7 +39,7 @@ def say(text: str = "", style: str = "", *, to: Console = out) -> None:
 def reopen() -> None:
     """Looks again at where the output goes, after that has changed."""
     for console, stderr in ((out, False), (err, True)):
-        Console.__init__(console, markup=False, highlight=False, emoji=False, stderr=stderr)
+        _Console.__init__(console, stderr)
 
 
 def warn(text: str) -> None:

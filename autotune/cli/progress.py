@@ -35,7 +35,8 @@ def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:
         grid.add_column(overflow="fold")
         for label, text in rows:
             grid.add_row(label, Text(printable(text)))
-        out.print(grid)
+        with contextlib.suppress(OSError):
+            out.print(grid)
     else:
         width = max(9, *(len(label) for label, _ in rows))
         for label, text in rows:
@@ -51,12 +52,14 @@ class Progress(Listener):
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
-        with (
-            Live(self._spinner, console=out, refresh_per_second=4, transient=True)
-            if out.is_terminal
-            else contextlib.nullcontext()
-        ):
+        live = Live(self._spinner, console=out, refresh_per_second=4, transient=True)
+        if out.is_terminal:
+            live.start()
+        try:
             yield
+        finally:
+            with contextlib.suppress(OSError):  # The terminal may be gone.
+                live.stop()
 
     def plan(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
         print_rows(title, rows)

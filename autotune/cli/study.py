@@ -157,7 +157,10 @@ def _confirming_command(rounds: int, command_words: int) -> str:
 
     own = sys.argv[1 : len(sys.argv) - command_words]
     own = [word for word in own if word not in ("--", "--confirm-only", "--retry")]
-    text = shlex.join(["autotune", *own, *([] if rounds else ["--confirm", "4"]), "--confirm-only"])
+    if not rounds:
+        at = own.index("--confirm") if "--confirm" in own else len(own)
+        own[at : at + 2] = ["--confirm", "4"]
+    text = shlex.join(["autotune", *own, "--confirm-only"])
     if not command_words:
         return text
     return f"{text} -- {hide_secrets(parse_command(sys.argv[-command_words:])[0])[0].shell()}"

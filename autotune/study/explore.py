@@ -133,7 +133,9 @@ class Explorer:
         in_flight = int(trial.load) if record.spec.load_kind == "concurrency" else _PILOT_IN_FLIGHT // 2
         pilot = Pilot(launch, self._intake.workload, record.spec, lambda text: bench.doing(text, trial))
         record.save_setup(setup := pilot.run(in_flight))
-        self._adopt_setup().warm_up(launch, record.load_of(setup.loads[0]), longest=False)
+        work = self._adopt_setup()
+        bench.doing("Warming up")
+        work.warm_up(launch, record.load_of(setup.loads[0]), longest=False)
         bench.finish()
 
     def _adopt_setup(self) -> Work:

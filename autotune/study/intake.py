@@ -9,7 +9,7 @@ from autotune.engine.flags import problems_in
 from autotune.engine.installation import Installation, inspect_installation
 from autotune.engine.model import ModelShape, read_model
 from autotune.engine.rules import context_length, why_invalid
-from autotune.engine.secrets import Secrets, complete_secrets
+from autotune.engine.secrets import Secrets, complete_secrets, hub_token
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
 from autotune.guard.machine import this_machine
@@ -80,6 +80,9 @@ def take_in(options: Options, listener: Listener) -> Intake:
 
     spec = Spec(
         given=given.written,
+        model_size=(shape.stored_bytes, shape.kv_values, shape.hidden)
+        if shape and Path(command.model).is_dir()
+        else (),
         workload=WorkloadFacts(
             str(workload.path),
             workload.digest,
@@ -120,7 +123,7 @@ def _shape(
     command: ServeCommand, installation: Installation, secrets: Secrets, listener: Listener
 ) -> ModelShape | None:
     try:
-        shape = read_model(command, secrets.get("HF_TOKEN"))
+        shape = read_model(command, hub_token(command, secrets))
     except InputError as error:
         # A wrapper may start the engine where other files and models exist.
         if installation.packaged:

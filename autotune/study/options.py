@@ -66,6 +66,7 @@ class Options:
 
 
 _OPTIONS = TypeAdapter(Options)
+_TYPES = {field.name: field.type for field in fields(Options)}
 
 
 def reading(options: Options) -> ReadOptions:
@@ -100,7 +101,7 @@ def _read_study_file(path: Path) -> Options:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        content = {key.lower().replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+        written = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read the study file {path}: {error.strerror}.", "Check --config.") from None
     except UnicodeError:
@@ -109,10 +110,15 @@ def _read_study_file(path: Path) -> Options:
         raise InputError(f"The study file {path} is not valid TOML: {error}.", "Correct that line.") from None
 
     def where(key: str) -> str:
-        found = re.search(rf"^[ \t\[]*{re.escape(key).replace('_', '[-_]')}\b", text, re.MULTILINE)
+        found = re.search(rf"^[ \t\[]*{re.escape(key).replace('_', '[-_]')}\b", text, re.MULTILINE | re.IGNORECASE)
         line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
         return f"{path}{line}: `{key.replace('_', '-')}`"
 
+    content: dict[str, Any] = {}
+    for spelling, value in written.items():
+        if (key := spelling.lower().replace("-", "_")) in content:
+            raise InputError(f"{where(key)} is given twice, in two spellings.", "Keep one.")
+        content[key] = value
     known = [field.name for field in fields(Options) if field.name != "config"]
     for key in content.keys() - set(known):
         near = difflib.get_close_matches(key, known, n=1)
@@ -125,6 +131,10 @@ def _read_study_file(path: Path) -> Options:
 
 
 def _validated(values: dict[str, Any], where: Callable[[str], str]) -> Options:
+    for key, value in values.items():
+        # pydantic would read `true` as 1.
+        if isinstance(value, bool) and _TYPES[key] != bool | None:
+            raise InputError(f"{where(key)} has a value that it cannot take.", "It is not a switch: see `--help`.")
     try:
         return _OPTIONS.validate_python(values)
     except ValidationError as error:

@@ -14,7 +14,6 @@ from autotune.replay.calls import (
     Slot,
     cycle,
     fit_to_context,
-    is_constrained,
     make_calls,
     make_slots,
     too_long,
@@ -194,10 +193,6 @@ class Pilot:
             warnings.append(
                 f"{count(len(slots), 'request')} cannot keep {loads[-1]} in flight for long, so that load's "
                 f"throughput includes its ramp-up and drain. Use --requests {2 * loads[-1]} or more."
-            )
-        if free := sum(is_constrained(self._requests[slot.index]) for slot in slots):
-            warnings.append(
-                f"{count(free, 'request')} must follow a schema or call a tool, so their lengths can vary by trial."
             )
         if spec.rounds and not held_out:
             warnings.append("The workload has no requests to spare, so the confirmation reuses the search's.")

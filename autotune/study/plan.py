@@ -101,6 +101,8 @@ def _time(record: Record, clock: Clock, confirming: bool, live: bool) -> str:
         launches = min(launches, size({name: values for name, values in space.items() if name not in LIVE_FLAGS}))
     seconds = launches * clock.launch_s() + left * fmean(map(clock.pass_s, loads))
     seconds += clock.confirmation_s() if confirming else 0
+    if not seconds:
+        return "nothing is left to measure"
     if spec.budget_s is None:
         return f"up to about {format_duration(seconds)}, with no --budget"
     seconds = min(seconds, max(0, spec.budget_s - record.spent_s))

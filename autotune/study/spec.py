@@ -29,6 +29,8 @@ class Spec:
     # Trials are comparable only while these stay the same: see `differences`.
     given: ServeCommand
     """The user's command, with only the variables that were written in it."""
+    model_size: tuple[int, ...] = ()
+    """For a local folder, whose contents can change under the same name."""
     workload: WorkloadFacts
     engine_version: str
     hardware: str
@@ -68,7 +70,7 @@ class Spec:
     def _identity(self) -> dict[str, object]:
         return {
             "the workload": self.workload.digest,
-            "the model": self.given.model,
+            "the model": (self.given.model, self.model_size),
             "the command": (sorted((flag.name, flag.values) for flag in self.given.flags), self.given.env),
             "the engine version": self.engine_version,
             "the hardware": self.hardware,
