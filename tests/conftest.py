@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import REAL_COMMAND, REAL_ENV, Project, real_vllm, serving
+from harness import REAL_COMMAND, REAL_ENV, REAL_KEY, ROOT, Project, real_vllm, serving
 
 
 def pytest_addoption(parser):
@@ -47,3 +47,17 @@ def real_server(tmp_path_factory):
     command = shlex.join([real_vllm(), *REAL_COMMAND[1:]])
     with serving(command, log, env=REAL_ENV) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def real_study(tmp_path_factory):
+    """The database of a small study on a real vLLM, run from the command line."""
+    project = Project(tmp_path_factory.mktemp("real-study"))
+    project.env = REAL_ENV
+    project.run(
+        *("study", "--workload", ROOT / "studies/topics.jsonl", "--template", "Summarise: {text}"),
+        *("--vllm", real_vllm(), "--requests", 16, "--max-tokens", 8, "--temperature", 0),
+        *("--concurrency", "1,4,16", "--tune", "max-num-seqs=2", "--confirm", 0),
+        *("--", *REAL_COMMAND, "--no-enable-prefix-caching", "--api-key", REAL_KEY),
+    )
+    return project.folder / "autotune.db"

@@ -26,6 +26,7 @@ REAL_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+REAL_KEY = "sk-test-0123456789"
 TINY_MODEL = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -62,7 +63,8 @@ def is_alive(pid):
 
 def fetch(url, body=None):
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {REAL_KEY}"}
+    request = urllib.request.Request(url, data, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
         return response.read().decode()
 
