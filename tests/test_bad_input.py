@@ -136,7 +136,9 @@ def test_a_study_runs_in_a_folder_whose_name_is_not_utf8(project):
 
 
 @pytest.mark.parametrize("name", ["dgx-spark-batch", "h100-chat"])
-def test_the_example_study_files_run(project, name):
+def test_the_example_study_files_run(project, monkeypatch, name):
+    # The hub's client reads the variable once, on import, and would stay offline for the tests that follow.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     project.env["HF_HUB_OFFLINE"] = "1"
     options = ["--trials", "1", "--confirm", "0", "--requests", "8", "--memory-floor", "1GiB", "--no-unified-memory"]
     options += ["--config", ROOT / f"studies/{name}.toml", "--vllm", EXECUTABLE]
