@@ -55,13 +55,6 @@ class Sampling:
         return min(*bounds, self.context - slot.prompt_tokens) if self.context else min(bounds)
 
 
-def is_constrained(request: Request) -> bool:
-    """Whether a grammar shapes the answer. Held to a length, it goes on freely once the grammar is complete."""
-    shape, choice = request.params.get("response_format"), request.params.get("tool_choice")
-    structured = isinstance(shape, dict) and shape.get("type") != "text"
-    return structured or choice not in (None, "none", "auto") or "structured_outputs" in request.params
-
-
 def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sampling) -> list[Call]:
     """A call for each slot. One with no output length answers freely, up to a bound."""
     by_index = {request.index: request for request in requests}
