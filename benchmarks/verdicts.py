@@ -1,6 +1,6 @@
 """How often a verdict is right, over seeded synthetic studies whose truth is known. No engine is involved.
 
-    python benchmarks/verdicts.py [--runs 1000] [--rounds 4]
+    python benchmarks/verdicts.py [--runs 1000] [--rounds N]
 
 Each study measures a baseline and seven other settings at four loads. The product's own Field and Judge then pick
 a finalist and ask for rounds until the verdict is confirmed. Noise is the standard deviation of one measurement.
@@ -24,7 +24,7 @@ from autotune.store.records import Check, Trial
 from autotune.study.front import Field
 from autotune.study.options import Goal
 from autotune.study.rule import Rule
-from autotune.study.verdict import Judge, Verdict
+from autotune.study.verdict import DEFAULT_ROUNDS, Judge, Verdict
 
 FLAG, VALUES = "max-num-seqs", (8, 16, 32, 64, 96, 128, 192)
 LOADS = (1, 4, 16, 64)
@@ -83,7 +83,7 @@ class World:
         return Outcome("complete", metrics=replace(BLANK, output_tokens_per_s=truth["throughput"] * factor, e2e=e2e))
 
 
-def study(world: World, goal: Goal, rounds: int) -> Verdict:
+def study(world: World, goal: Goal, rounds: int | None) -> Verdict:
     trials: list[Trial] = []
     for settings in [{}, *({FLAG: value} for value in VALUES)]:
         for load in LOADS:
@@ -91,14 +91,15 @@ def study(world: World, goal: Goal, rounds: int) -> Verdict:
             trial = Trial(len(trials), settings, BASELINE.with_settings(settings), load, planned, baseline=not settings)
             trials.append(replace(trial, outcome=world.measure(trial)))
     field, checks = Field(tuple(trials), Rule(goal)), []
-    while (verdict := Judge(field, checks, rounds).verdict()) and verdict.todo:
-        checks += [replace(check, outcome=world.measure(check)) for check in verdict.todo]
+    judge = Judge(field, checks, rounds or DEFAULT_ROUNDS, second_look=rounds is None)
+    while (verdict := judge.verdict()) and (todo := verdict.second_look or verdict.todo):
+        checks += [replace(check, outcome=world.measure(check)) for check in todo]
     assert verdict
     return verdict
 
 
-def report(scenario: Scenario, runs: int, rounds: int) -> bool:
-    right, wrong, covered, widths = 0, 0, [], []
+def report(scenario: Scenario, runs: int, rounds: int | None) -> bool:
+    right, wrong, covered, widths, looks = 0, 0, [], [], 0
     for seed in range(runs):
         world = World(scenario, seed)
         verdict = study(world, scenario.goal, rounds)
@@ -109,6 +110,7 @@ def report(scenario: Scenario, runs: int, rounds: int) -> bool:
         covered.append(gain.low <= ours / theirs <= gain.high)
         widths.append(math.sqrt(gain.high / gain.low) - 1)
         real = world.truth(contest.finalist) != world.truth(replace(contest.finalist, command=BASELINE))
+        looks += len(verdict.figures) > contest.rounds
         right += verdict.claimed and real
         wrong += verdict.claimed and not real
     coverage = sum(covered) / max(1, len(covered))
@@ -121,6 +123,7 @@ def report(scenario: Scenario, runs: int, rounds: int) -> bool:
         f"{right / runs:.1%}" if scenario.winners else "-",
         f"{coverage:.1%} of {len(covered)}",
         f"±{median(widths or [0]):.1%}",
+        f"{looks / runs:.0%}",
         "none" if not scenario.has_target else "met" if met else "missed",
     ]
     print("| " + " | ".join(cells) + " |")
@@ -130,13 +133,13 @@ def report(scenario: Scenario, runs: int, rounds: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=positive, default=1000, help="studies of each kind")
-    parser.add_argument("--rounds", type=positive, default=4, help="confirmation rounds, at least 2")
+    parser.add_argument("--rounds", type=positive, help="as `autotune study --confirm`, at least 2")
     options = parser.parse_args()
-    if options.rounds < 2:
+    if options.rounds == 1:
         parser.error("an interval needs at least 2 rounds")
-    print(f"{options.runs} studies a row, {options.rounds} rounds, 5% noise and drift unless the row says otherwise.\n")
-    print("| Truth | False gain claimed | True gain found | 95% intervals that cover | Median interval | Targets |")
-    print("|---" * 6 + "|")
+    print(f"{options.runs} studies a row, with 5% noise and drift unless the row says otherwise.\n")
+    print("| Truth | False gain | True gain found | Intervals that cover | Median interval | Second looks | Targets |")
+    print("|---" * 7 + "|")
     return conclude(all([report(scenario, options.runs, options.rounds) for scenario in SCENARIOS]))  # noqa: C419
 
 

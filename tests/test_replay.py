@@ -16,8 +16,8 @@ from autotune.engine.endpoint import Endpoint
 from autotune.errors import AutotuneError
 from autotune.replay import client
 from autotune.replay.calls import Sampling, Slot, cycle, make_calls, make_slots
-from autotune.replay.client import Replay, schedule
-from autotune.replay.load import Load
+from autotune.replay.client import Replay
+from autotune.replay.load import Load, schedule
 from autotune.replay.standalone import run_pass
 from autotune.workload import Request
 
@@ -195,12 +195,12 @@ def test_a_slow_client_shows_in_latency_and_lag_and_is_named(server, monkeypatch
 
 def test_poisson_arrivals_are_the_same_in_every_pass():
     calls = calls_of(chats(2001))
-    dues = schedule(calls, Load("rate", 50))
+    dues = schedule([None] * len(calls), Load("rate", 50))
     gaps = [later - earlier for earlier, later in pairwise(dues)]
-    assert dues == schedule(calls, Load("rate", 50))
+    assert dues == schedule([None] * len(calls), Load("rate", 50))
     assert (dues[0], dues[-1]) == pytest.approx((0, 40))
     assert sum(gap > 1 / 50 for gap in gaps) / 2000 == pytest.approx(0.368, abs=0.03)
-    assert schedule(calls[:1], Load("rate", 50)) == [0]
+    assert schedule([None], Load("rate", 50)) == [0]
 
 
 def cache_hits(server, calls):

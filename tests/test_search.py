@@ -162,6 +162,14 @@ def test_a_trip_rules_out_what_is_at_least_as_demanding(at_start, flags, load, b
     assert bool(ruled_out(BASELINE.with_settings(flags), load, record.trials)) == barred
 
 
+def test_after_a_trip_no_launch_is_made_larger_than_its_trial_needs():
+    record = memory_record(space=WIDE)
+    trial = add_trial(record, PENDING, max_num_seqs=4, max_num_batched_tokens=128)
+    assert search_of(record).host_for(trial).settings == {SEQS: 64, TOKENS: 1024}
+    add_trial(record, Outcome("unsafe", "Floor.", True), max_num_seqs=64, max_num_batched_tokens=1024)
+    assert search_of(record).host_for(trial) == trial
+
+
 def test_a_bound_is_learnt_from_an_error():
     record = memory_record()
     add_trial(record, Outcome("failed", "Too many.", True, bound=Bound(SEQS, high=40)))

@@ -89,6 +89,23 @@ def test_a_lucky_trial_loses_to_the_baseline_which_must_then_take_the_burst():
     assert explain(record).headline.startswith("Keep your command")
 
 
+def test_a_close_call_gets_a_second_look_that_counts_only_when_whole():
+    record = memory_record(rounds=4)
+    record.spec = replace(record.spec, second_look=True)
+    add_trial(record, measured(100, 1))
+    add_trial(record, measured(130, 1), max_num_seqs=8)
+
+    def measure(check):
+        return measured((120 if check.command.flags else 100) * wobble(check, 0.06), 1)
+
+    verdict = confirm(record, measure)
+    for number in range(4, 8):
+        assert (verdict.claimed, verdict.confirmed, verdict.second_look[0].round) == (False, True, number)
+        record.checks += [replace(check, outcome=measure(check)) for check in verdict.second_look]
+        verdict = record.verdict()
+    assert (verdict.claimed, len(verdict.figures), verdict.second_look) == (True, 8, ())
+
+
 def test_a_gain_that_comes_from_the_load_alone_keeps_the_flags():
     record = memory_record(rounds=4, loads=(4, 16))
     add_trial(record, measured(100, 1), 4)
@@ -114,6 +131,19 @@ def test_a_finalist_that_fails_the_burst_takes_more_demanding_settings_with_it()
     assert (verdict.winner.settings, verdict.confirmed) == ({"max-num-seqs": 16}, True)
     assert "trial 1 failed the burst" in verdict.rejected[0]
     assert all(check.command.get("max-num-seqs") != 128 for check in record.checks)
+
+
+def test_no_burst_repeats_what_the_search_found_unsafe():
+    record = memory_record(rounds=2, loads=(8, 64))
+    add_trial(record, measured(200, 1), 8)
+    add_trial(record, UNSAFE, 64)
+    verdict = confirm(record, lambda _: measured(200, 1))
+    assert (verdict.confirmed, verdict.burst.load) == (True, 8)
+    assert "Never send more" in " ".join(explain(record).caveats)
+
+    add_trial(record, measured(190, 1), 8, max_num_seqs=8)
+    verdict = confirm(record, lambda check: measured(200 + check.round, 1))
+    assert (verdict.winner.settings, verdict.burst.load) == ({"max-num-seqs": 8}, 256)
 
 
 def test_a_finalist_that_misses_the_limits_when_measured_again_falls():

@@ -64,7 +64,7 @@ def study(
         Option(
             metavar="N",
             min=0,
-            help="Rounds against the baseline. Default 4; 0 skips.",
+            help="Rounds against the baseline; 0 skips. Default 4, or 8 for a close call.",
             rich_help_panel=o.VERDICT,
         ),
     ] = None,

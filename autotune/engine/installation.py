@@ -67,6 +67,14 @@ def find_executable(name: str) -> str:
     )
 
 
+def tool_path(executable: str) -> dict[str, str]:
+    """A PATH for an engine whose environment is not activated, if kernel compilation would miss its `ninja`."""
+    folder = Path(shutil.which(executable) or executable).resolve().parent
+    if shutil.which("ninja") or not shutil.which("ninja", path=folder):
+        return {}
+    return {"PATH": os.pathsep.join([str(folder), *os.get_exec_path()])}
+
+
 def inspect_installation(
     name: str, env: Mapping[str, str], tell: Callable[[str], None] = lambda _: None
 ) -> Installation:

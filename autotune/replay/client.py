@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import gc
 import json
-import random
 import resource
 import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import httpx2
@@ -20,7 +18,7 @@ import openai
 from autotune.engine.endpoint import Endpoint
 from autotune.errors import AutotuneError
 from autotune.replay.calls import Call
-from autotune.replay.load import Load
+from autotune.replay.load import Load, schedule
 from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
 from autotune.replay.stream import Stream, error_text, redact
 from autotune.replay.transport import Client, departures, reader_of
@@ -34,22 +32,6 @@ class Pass:
     timings: tuple[Timing, ...]
     """Of the calls that were sent, in the order of the calls."""
     metrics: Metrics
-
-
-def schedule(calls: Sequence[Call], load: Load) -> list[float] | None:
-    """When each call is due, or None if each waits for a free place."""
-    if load.kind == "speed":
-        first = calls[0].slot.arrival or 0
-        return [((call.slot.arrival or 0) - first) / load.level for call in calls]
-    if load.kind == "rate":
-        # Every pass draws the same gaps, scaled so that their mean is exactly the rate's.
-        draw = random.Random(0)
-        gaps = [draw.expovariate(1) for _ in calls[1:]]
-        return [
-            0.0,
-            *accumulate(gap * len(gaps) / total / load.level for total in [sum(gaps)] for gap in gaps),
-        ]
-    return None
 
 
 class Replay:
@@ -134,7 +116,7 @@ class Replay:
 
     async def _dispatch(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            if (dues := schedule(self._calls, self._load)) is None:
+            if (dues := schedule([call.slot.arrival for call in self._calls], self._load)) is None:
                 waiting = iter(range(len(self._calls)))
                 for _ in range(min(int(self._load.level), len(self._calls))):
                     tasks.create_task(self._keep_busy(waiting))

@@ -1,8 +1,10 @@
 """How hard a pass drives the server."""
 
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from autotune.errors import InputError
@@ -61,3 +63,16 @@ def choose_loads(
         if kind == "concurrency" and (level % 1 or level > _MOST_IN_FLIGHT):
             raise InputError(f"--concurrency cannot be {level:g}.", f"Use whole numbers up to {_MOST_IN_FLIGHT:,}.")
     return kind, tuple(sorted({tidy(level) for level in options[kind]}))
+
+
+def schedule(arrivals: Sequence[float | None], load: Load) -> list[float] | None:
+    """When each request is due, given its recorded arrival, or None if each waits for a free place."""
+    if load.kind == "speed":
+        return [((arrival or 0) - (arrivals[0] or 0)) / load.level for arrival in arrivals]
+    if load.kind == "rate":
+        # Every pass draws the same gaps, scaled so that their mean is exactly the rate's.
+        draw = random.Random(0)
+        gaps = [draw.expovariate(1) for _ in arrivals[1:]]
+        scale = len(gaps) / (sum(gaps) or 1) / load.level
+        return [0.0, *accumulate(gap * scale for gap in gaps)]
+    return None

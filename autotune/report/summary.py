@@ -1,6 +1,6 @@
 """A study as JSON. Keys are added over time, and never removed."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from autotune.store.records import Trial
@@ -48,7 +48,7 @@ def choices(record: Record) -> dict[str, Trial]:
     field = record.field
     if not (front := field.front()):
         return {}
-    knee = field.choose(front, "knee")
+    knee = replace(field, fixed_load=None).choose(front, "knee")
     return {"fastest": front[-1], "most responsive": front[0]} | ({"knee": knee} if knee else {})
 
 

@@ -17,17 +17,30 @@ _FINALISTS = 5
 
 def confirm(bench: Bench, listener: Listener) -> None:
     record, clock = bench.record, Clock(bench.record)
-    while (verdict := record.verdict()) and (todo := verdict.todo) and len(verdict.rejected) < _FINALISTS:
-        if todo[0].kind == "burst":
-            cost = clock.burst_s() / 2 + (0 if bench.serves(todo[0].command) else clock.launch_s())
+
+    def fits(checks: Sequence[Check], times: int = 1) -> bool:
+        if checks[0].kind == "burst":
+            cost = clock.burst_s() / 2 + (0 if bench.serves(checks[0].command) else clock.launch_s())
         else:
-            # Each round has launches of its own, so that the rounds are independent.
-            bench.close()
-            cost = len({check.command.key for check in todo}) * clock.launch_s()
-            cost += sum(clock.pass_s(check.load, check.command.number(SEQS)) for check in todo)
-        if bench.deadline is not None and time.monotonic() + cost > bench.deadline:
+            cost = len({check.command.key for check in checks}) * clock.launch_s()
+            cost += sum(clock.pass_s(check.load, check.command.number(SEQS)) for check in checks)
+        return bench.deadline is None or time.monotonic() + times * cost < bench.deadline
+
+    while (verdict := record.verdict()) and len(verdict.rejected) < _FINALISTS:
+        todo, extra, rounds = verdict.todo, verdict.second_look, verdict.contest.rounds
+        # A second look counts only when it is whole, and must leave time for a burst.
+        if extra and fits(extra, 2 * rounds - extra[0].round + 1):
+            todo = extra
+            if extra[0].round == rounds:
+                listener.note(f"The gain is a close call, so it gets {rounds} more rounds.")
+        if not todo:
+            break
+        if not fits(todo):
             listener.note("The budget cannot hold the rest of the confirmation.")
             break
+        if todo[0].kind == "round":
+            # Each round has launches of its own, so that the rounds are independent.
+            bench.close()
         _measure(bench, todo, clock.burst_s())
     bench.close()
 
@@ -41,7 +54,9 @@ def _measure(bench: Bench, checks: Sequence[Check], burst_s: float) -> None:
             if not bench.serves(check.command):
                 bench.start(check, live=False)
             if check.kind == "burst":
-                outcome = bench.measure(check, bench.work.burst(), Load("concurrency", check.load), limit_s=burst_s)
+                outcome = bench.measure(
+                    check, bench.work.burst(int(check.load)), Load("concurrency", check.load), limit_s=burst_s
+                )
             else:
                 outcome = bench.measure(check, bench.work.confirmation, bench.record.load_of(check.load))
         except Aborted as abort:

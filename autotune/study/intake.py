@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.flags import problems_in
-from autotune.engine.installation import Installation, inspect_installation
+from autotune.engine.installation import Installation, inspect_installation, tool_path
 from autotune.engine.model import ModelShape, read_model
 from autotune.engine.rules import context_length, why_invalid
 from autotune.engine.secrets import Secrets, complete_secrets, hub_token
@@ -24,10 +24,9 @@ from autotune.study.options import Options, complete, reading
 from autotune.study.rule import Rule
 from autotune.study.space import parse_space
 from autotune.study.spec import Spec, WorkloadFacts
+from autotune.study.verdict import DEFAULT_ROUNDS
 from autotune.units import count, parse_duration
 from autotune.workload import Workload, read_workload
-
-DEFAULT_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,8 @@ def take_in(options: Options, listener: Listener) -> Intake:
         raise problem
     space = parse_space(options.tune or (), installation.flags)
     machine = this_machine(installation.version, command.env.get("CUDA_VISIBLE_DEVICES"), options.unified_memory)
+    if machine.gpus and "PATH" not in command.env:
+        command = command.with_env(tool_path(command.executable))
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
     shape = _shape(command, installation, secrets, listener)
     if reason := why_invalid(command, shape, len(machine.gpus)):
@@ -109,6 +110,7 @@ def take_in(options: Options, listener: Listener) -> Intake:
         floor=floor,
         stall_timeout=stall_s,
         rounds=DEFAULT_ROUNDS if options.confirm is None else options.confirm,
+        second_look=options.confirm is None,
         trials=options.trials,
         budget_s=budget_s,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from autotune.engine.command import ServeCommand, same
 from autotune.store.records import Trial
+from autotune.units import MIB
 
 # More of any of these takes more memory.
 _DEMANDS = {
@@ -27,6 +28,8 @@ _HARMLESS = {
 }
 # The highest default that any vLLM gives these, which stands in where a failed command left them unset.
 _HIGHEST_DEFAULT = {"max-num-seqs": 1024, "max-num-batched-tokens": 16384}
+# Other programs move the available memory by this much all the time.
+_NOISE = 256 * MIB
 
 
 def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:
@@ -81,7 +84,9 @@ def headroom_runs_out(steps: Sequence[tuple[float, int]], load: float, floor: in
     if len(steps) < 2 or load <= steps[-1][0] or steps[-1][0] <= steps[-2][0]:
         return None
     (earlier, before), (last, lowest) = steps[-2:]
+    if before - lowest < _NOISE:
+        return None
     # Part of any fall is paid only once, so it is not extrapolated far.
     ahead = min((load - last) / (last - earlier), 4)
-    expected = int(lowest - max(0, before - lowest) * ahead)
+    expected = int(lowest - (before - lowest) * ahead)
     return expected if expected < floor else None

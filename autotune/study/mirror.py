@@ -13,7 +13,7 @@ import optuna
 import optuna_dashboard
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from autotune.engine.command import Value, same
+from autotune.engine.command import Settings, Value, same
 from autotune.store.records import Trial
 from autotune.store.store import Store
 from autotune.study.optuna_trials import DIRECTIONS, frozen, quiet
@@ -37,7 +37,8 @@ class Mirror:
     def update(self, record: Record) -> None:
         """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
         rule = record.spec.rule
-        judged_by = f"{rule.latency}; {', '.join(map(str, rule.limits))}; floor {record.spec.floor}"
+        terms = [rule.latency, *rule.limits, f"a memory floor of {record.spec.floor:,} bytes"]
+        judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * record.spec.live_set_aside]))
         with quiet(), self._store.database.explained():
             study, notes = self._open(), {}
             study_note = optuna_dashboard.get_note(study)
@@ -78,9 +79,15 @@ class Mirror:
     def _add(self, study: optuna.Study, record: Record, trial: Trial, note: str) -> None:
         setup, spec = record.setup, record.spec
         space = setup.space if setup else spec.space
-        params = {
-            name: _param(value, space.get(name, ()), spec.baseline.get(name)) for name, value in trial.settings.items()
+        # Optuna ranks only the parameters that every trial has, so the baseline gets what the engine resolved.
+        resolved = next((each.limits for each in record.launches if each.number == trial.launch), None)
+        settings: Settings = {
+            name: value
+            for name, value in (resolved or {}).items()
+            if value and name in space and all(isinstance(each, int) for each in space[name])
         }
+        settings |= trial.settings
+        params = {name: _param(value, space.get(name, ()), spec.baseline.get(name)) for name, value in settings.items()}
         loads: Sequence[Value] = setup.loads if setup else spec.loads
         # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
         params[spec.load_kind] = _param(trial.load, loads, None if spec.load_kind == "concurrency" else 1.0)

@@ -88,7 +88,8 @@ class Record:
 
     @property
     def judge(self) -> Judge:
-        return Judge(self.field, self.binding_checks, self.spec.rounds)
+        mishaps = [trial for trial in self.binding_trials if trial.outcome.state in ("unsafe", "failed")]
+        return Judge(self.field, self.binding_checks, self.spec.rounds, self.spec.second_look, mishaps)
 
     def command_of(self, trial: Trial) -> ServeCommand:
         """What to export. The engine may have moved since the trial ran."""

@@ -89,6 +89,11 @@ class Search:
             return trial
         higher = {name: self.space[name] for name in (SEQS, TOKENS) if name in self.space}
         hosts = [self._trial(trial.settings | each, trial.load) for each in untried(higher, lambda _: True, 0)]
+        mishaps = [each for each in self._record.binding_trials if each.outcome.state in ("unsafe", "failed")]
+        if any(each.outcome.state == "unsafe" or (each.outcome.at_start and not each.baseline) for each in mishaps):
+            # The edge is near, so it is not probed further just to save a launch.
+            proven = {each.command.key for each in self._record.launches if each.start_s}
+            hosts = [host for host in hosts if host.command.key in proven]
         for host in reversed(hosts):
             covers = all((host.command.number(name) or 0) >= (trial.command.number(name) or 0) for name in higher)
             if covers and not self._why_not(host):

@@ -58,6 +58,7 @@ class Spec:
     floor: int
     stall_timeout: float
     rounds: int
+    second_look: bool = False
     trials: int | None = None
     budget_s: float | None = None
     forgiven: tuple[int, int] = (0, 0)

@@ -10,9 +10,8 @@ import numpy as np
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import CHUNK, LIVE_FLAGS, SEQS, TOKENS
 from autotune.predict import Forecast, Job, Limits, Model, Observation, fit, simulate
-from autotune.replay.calls import Call, Slot
-from autotune.replay.client import schedule
-from autotune.replay.load import Load, LoadKind
+from autotune.replay.calls import Slot
+from autotune.replay.load import Load, LoadKind, schedule
 from autotune.store.records import Trial
 from autotune.study.record import Record
 from autotune.study.rule import Axis, throughput
@@ -105,7 +104,7 @@ class Twin:
         return Job(
             prompts,
             [slot.output_tokens or 1 for slot in slots],
-            schedule([Call(slot, {}, True) for slot in slots], load),
+            schedule([slot.arrival for slot in slots], load),
             concurrency,
             shared,
         )

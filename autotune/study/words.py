@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
 
 from autotune.engine.command import ServeCommand, describe_settings
+from autotune.engine.rules import LOSSY
 from autotune.replay.metrics import values_of
 from autotune.runner.outcome import Outcome
 from autotune.store.records import Check, Trial
 from autotune.study.record import Record
 from autotune.study.rule import throughput
 from autotune.study.stats import Gain
-from autotune.study.verdict import BURST, Metric, Verdict
+from autotune.study.verdict import Metric, Verdict
 from autotune.units import count, format_duration
 
 
@@ -49,7 +50,7 @@ def point(record: Record, outcomes: Sequence[Outcome]) -> tuple[float, float]:
 def result_line(record: Record, result: Trial | Check) -> str:
     outcome = result.outcome
     if isinstance(result, Check) and result.kind == "burst":
-        what = f"Burst of {BURST} at once, {settings_of(record, result)}"
+        what = f"Burst of {result.load} at once, {settings_of(record, result)}"
         return f"{what}: {'survived' if outcome.state == 'complete' else f'{outcome.state}. {outcome.reason}'}"
     title = f"Trial {result.number}" if isinstance(result, Trial) else f"Round {result.round + 1}"
     load = "" if outcome.at_start else f", {record.load_of(result.load)}"
@@ -154,14 +155,15 @@ def _details(record: Record, verdict: Verdict) -> list[str]:
     elif verdict.claimed and contest.baseline and contest.baseline.load == winner.load:
         details.append("All of the gain comes from the flags, since both ran at the same load.")
     if rule.limits:
-        goodput = fmean(rule.goodput(outcome) or 0 for outcome in verdict.figures)
+        share = fmean((rule.goodput(outcome) or 0) / throughput(outcome) for outcome in verdict.figures)
+        goodput = share * point(record, verdict.figures)[0]
         details.append(f"Goodput, from requests within every limit: {goodput:,.1f} tokens/s.")
     if speed := sustainable_speed(record, winner):
         details.append(f"Headroom: the highest speed that it sustained is {record.load_of(speed)}.")
-    if verdict.confirmed and record.setup:
+    if verdict.burst and record.setup:
         fresh = " on requests that the search did not see" if record.setup.held_out else ""
         details.append(
-            f"Confirmed in {count(contest.rounds, 'round')} of real launches{fresh}, and by a burst of {BURST}."
+            f"Confirmed in {count(len(verdict.figures), 'round')} of real launches{fresh}, and by a burst of {verdict.burst.load}."
         )
     if verdict.live_gap:
         details.append(live_gap(verdict))
@@ -225,6 +227,10 @@ def _caveats(record: Record, verdict: Verdict) -> list[str]:
             "Unconfirmed: the best of many noisy trials flatters itself, so no gain is claimed. To confirm it, "
             f"run the same `autotune study` command with {how}.",
         )
+    if weakness := record.judge.weakness(winner):
+        caveats.append(f"Never send more than the recommended load. {weakness}")
+    if lossy := sorted(winner.command.changes_from(spec.baseline).keys() & LOSSY):
+        caveats.append(f"Changing {' and '.join(lossy)} changes the model's answers, whose quality is not checked.")
     if setup:
         caveats += spec.rule.thin(len(setup.slots) * len(verdict.figures))
         needed = max(slot.prompt_tokens for slot in setup.longest) + spec.workload.longest_answer

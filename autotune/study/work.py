@@ -9,7 +9,6 @@ from autotune.runner.launch import Launch
 from autotune.runner.outcome import Aborted, Outcome
 from autotune.study.pace import shortened
 from autotune.study.spec import Setup
-from autotune.study.verdict import BURST
 from autotune.workload import Workload
 
 _WARM_UP_TOKENS = 8
@@ -24,10 +23,10 @@ class Work:
         self.search = self._calls(setup.slots)
         self.confirmation = self._calls(setup.held_out or setup.slots)
 
-    def burst(self) -> list[Call]:
+    def burst(self, size: int) -> list[Call]:
         setup = self._setup
         distinct = {slot.index: slot for slot in (*setup.longest, *setup.slots, *setup.held_out)}
-        return self._calls(cycle(list(distinct.values()), BURST))
+        return self._calls(cycle(list(distinct.values()), size))
 
     def warm_up(self, launch: Launch, load: Load, longest: bool = True) -> None:
         """The longest prompt alone, then a small batch, so that first-use costs stay out of the trials."""

@@ -12,7 +12,7 @@ from autotune.engine.rules import gpus_used
 from autotune.report.export.recommendation import Recommendation
 
 # These name things on the host, which the container does not see.
-_HOST_ONLY = re.compile(r"LD_\w+|CUDA_HOME|CUDA_VISIBLE_DEVICES|HF_HOME|HF_HUB_CACHE|VLLM_CACHE_ROOT")
+_HOST_ONLY = re.compile(r"PATH|LD_\w+|CUDA_HOME|CUDA_VISIBLE_DEVICES|HF_HOME|HF_HUB_CACHE|VLLM_CACHE_ROOT")
 
 _FILE_FLAGS = (
     *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
