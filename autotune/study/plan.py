@@ -54,7 +54,8 @@ def detail(record: Record, setup: Setup, confirming: bool, live: bool) -> Rows:
     spec, clock = record.spec, Clock(record)
     prompts = fmean(slot.prompt_tokens for slot in setup.slots)
     cache = f"; the KV cache holds {setup.kv_tokens:,} tokens" if setup.kv_tokens else ""
-    rounds = f"{count(spec.rounds, 'round')} against the baseline{' (more for a close call)' * spec.second_look}, then a burst"
+    more = " (more for a close call)" if spec.second_look else ""
+    rounds = f"{count(spec.rounds, 'round')} against the baseline{more}, then a burst"
     if not spec.rounds:
         rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
     elif not confirming:

@@ -162,9 +162,8 @@ def _details(record: Record, verdict: Verdict) -> list[str]:
         details.append(f"Headroom: the highest speed that it sustained is {record.load_of(speed)}.")
     if verdict.burst and record.setup:
         fresh = " on requests that the search did not see" if record.setup.held_out else ""
-        details.append(
-            f"Confirmed in {count(len(verdict.figures), 'round')} of real launches{fresh}, and by a burst of {verdict.burst.load}."
-        )
+        rounds = count(len(verdict.figures), "round")
+        details.append(f"Confirmed in {rounds} of real launches{fresh}, and by a burst of {verdict.burst.load}.")
     if verdict.live_gap:
         details.append(live_gap(verdict))
     return [*details, *verdict.rejected]
