@@ -42,8 +42,8 @@ def reopen() -> None:
         _Console.__init__(console, stderr)
 
 
-def warn(text: str) -> None:
-    say(f"Warning: {text}", "yellow", to=err)
+def warn(text: str, *, to: Console = err) -> None:
+    say(f"Warning: {text}", "yellow", to=to)
 
 
 def print_json(value: object) -> None:

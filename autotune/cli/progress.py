@@ -9,7 +9,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from autotune.cli.console import out, printable, say, warn
+from autotune.cli.console import err, out, printable, say, warn
 from autotune.store.records import Check, Trial
 from autotune.study.listener import Listener
 from autotune.study.record import Record
@@ -68,7 +68,8 @@ class Progress(Listener):
         say(text)
 
     def warn(self, text: str) -> None:
-        warn(text)
+        # Only the console that draws the status line can print above it.
+        warn(text, to=out if out.is_terminal and err.is_terminal else err)
 
     def activity(self, text: str, done: int = 0, total: int = 0) -> None:
         now, new = time.monotonic(), text != self._text

@@ -61,7 +61,7 @@ def detail(record: Record, setup: Setup, confirming: bool, live: bool) -> Rows:
     elif not confirming:
         rounds = (
             f"{count(spec.rounds, 'round')} would take about {format_duration(clock.confirmation_s())}, which the "
-            "budget cannot hold, so the verdict will be unconfirmed"
+            "budget cannot hold beside the search, so the verdict will be unconfirmed"
         )
     return [
         ("Search", f"{'; '.join(describe_space(setup.space))} ({size(setup.space):,} settings)"),

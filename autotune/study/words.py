@@ -134,7 +134,7 @@ def _headline(record: Record, verdict: Verdict) -> str:
         return f"{keep}: it is the best of the settings tried."
     if verdict.why == "baseline unfit" or not verdict.gain:
         return f"Use {flags}: your command fails, is unsafe or misses the limits."
-    return f"Best so far: {flags}, with {name} {change(verdict.gain, metric)} in the search."
+    return f"Best so far: {flags}. One trial showed {name} {change(verdict.gain, metric)}, which may be noise."
 
 
 def _details(record: Record, verdict: Verdict) -> list[str]:
