@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar
 from autotune.report import export, output
 from autotune.report.summary import summary
 from autotune.report.table import trials_csv
-from autotune.store.database import DEFAULT_DB, Database
+from autotune.store.database import DEFAULT_DB
+from autotune.store.location import open_database
 from autotune.store.records import Check
 from autotune.store.records import Trial as StoredTrial
 from autotune.store.store import find_study
@@ -113,7 +114,7 @@ def run_study(options: Options) -> Study:
 
 def open_study(db: str | Path = DEFAULT_DB, name: str | None = None) -> Study:
     """The study with this name, or the latest. It may still be running."""
-    return Study(Record.load(find_study(Database(db), name)))
+    return Study(Record.load(find_study(open_database(db), name)))
 
 
 def _public(kind: type[Public], values: dict[str, Any]) -> Public:

@@ -9,12 +9,11 @@ from pathlib import Path
 import common
 
 from autotune.engine.command import ServeCommand
-from autotune.engine.live import LiveControl
 from autotune.engine.parse import parse_command
 from autotune.guard.guarded import default_floor, total_memory
-from autotune.replay.calls import Call, Sampling, make_calls, make_slots
+from autotune.replay.calls import Call, Sampling, make_calls
 from autotune.replay.load import Load
-from autotune.runner.launch import Launch, Site
+from autotune.runner.launch import Launch, Order
 from autotune.runner.outcome import Outcome
 from autotune.workload import Request
 
@@ -23,15 +22,14 @@ BASELINE = replace(parse_command(common.REAL_COMMAND)[0], executable=common.REAL
 
 @contextlib.contextmanager
 def launched(command: ServeCommand, live: bool) -> Iterator[Launch]:
-    with tempfile.TemporaryDirectory() as folder:
-        control = LiveControl(Path(folder, "live"), command) if live else None
-        with Launch(command, Site(default_floor(total_memory()), 120), Path(folder, "log"), live=control) as launch:
-            launch.wait_until_ready()
-            yield launch
+    order = Order(command, default_floor(total_memory()), 120, live=live)
+    with tempfile.TemporaryDirectory() as folder, Launch(order, Path(folder, "log")) as launch:
+        launch.wait_until_ready()
+        yield launch
 
 
 def calls_for(launch: Launch, requests: Sequence[Request], output_tokens: int | None = None) -> list[Call]:
-    return make_calls(requests, make_slots(requests, launch.endpoint, output_tokens), Sampling(temperature=0))
+    return make_calls(requests, launch.count(requests, output_tokens), Sampling(temperature=0))
 
 
 def measure(launch: Launch, command: ServeCommand, calls: Sequence[Call], in_flight: int) -> Outcome:

@@ -55,8 +55,7 @@ GRIDS = (
 def main() -> int:
     print(common.machine(), flush=True)
     with engine.launched(engine.BASELINE, live=True) as launch:
-        assert launch.live
-        defaults = launch.live.launched
+        defaults = launch.status().limits
         assert defaults
         for grid in GRIDS:
             calls = engine.calls_for(launch, grid.requests())

@@ -25,7 +25,7 @@ from subprocess import Popen
 import psutil
 from common import conclude, harness, machine, positive
 
-from autotune.store.database import Database
+from autotune.store.location import open_database
 from autotune.store.records import Check, Trial
 from autotune.store.store import Store, study_specs
 
@@ -111,7 +111,7 @@ class Victim:
             with contextlib.closing(sqlite3.connect(copy)) as connection:
                 if (found := connection.execute("PRAGMA integrity_check").fetchall()) != [("ok",)]:
                     raise ValueError(found)
-            database = Database(copy)
+            database = open_database(copy)
             studies = [Store(database, name).contents() for name in study_specs(database)]
         return [result for study in studies for result in (*study.trials, *study.checks)]
 

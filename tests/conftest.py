@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import servers
 from harness import REAL_COMMAND, REAL_ENV, REAL_KEY, ROOT, Project, real_vllm, serving
 
 
@@ -27,6 +28,7 @@ def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(cache / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
         yield
@@ -38,6 +40,12 @@ def project(tmp_path):
     made = Project(tmp_path)
     yield made
     made.end_what_was_started()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

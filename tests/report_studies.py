@@ -8,7 +8,7 @@ from autotune.replay.calls import Sampling, Slot
 from autotune.replay.metrics import Timing, summarise
 from autotune.replay.watch import EngineUse
 from autotune.runner.outcome import Outcome
-from autotune.store.database import Database
+from autotune.store.location import open_database
 from autotune.store.records import LaunchRecord, Trial
 from autotune.store.store import Store
 from autotune.study.pace import Pace
@@ -37,7 +37,7 @@ def measured(load, seqs=16, prompt=20, answer=40, slower=1.0, requests=32, **eng
     return Outcome("complete", metrics=metrics, engine=use, lowest_memory=9 * GIB, timings=tuple(timings))
 
 
-def empty_study(folder, name="demo", slo=None, model="org/model"):
+def empty_study(folder, name="demo", slo=None, model="org/model", db=None):
     baseline = ServeCommand(model).with_settings({"max-num-seqs": 2})
     workload = folder / "work.csv"
     workload.write_text("prompt\nHello\n")
@@ -53,7 +53,7 @@ def empty_study(folder, name="demo", slo=None, model="org/model"):
         stall_timeout=120,
         rounds=4,
     )
-    record = Record(Store(Database(folder / "autotune.db", create=True), name), spec)
+    record = Record(Store(open_database(db or folder / "autotune.db", create=True), name), spec)
     record.save_spec(spec)
     slots = tuple(Slot(line, line, 20, 40) for line in range(32))
     fixed = {"slots": slots, "held_out": slots, "longest": slots[:1], "loads": LOADS, "space": SPACE}

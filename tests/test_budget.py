@@ -40,7 +40,7 @@ def test_an_unsafe_command_becomes_the_nearest_safe_one(flags):
     safe, (change,) = make_safe(serve(flags), spark, None)
     budget = spark.budget(safe)
     assert 0 <= budget.room - budget.need < 1.5 * GIB
-    assert safe.changes_from(serve(flags)).keys() == {KV_BYTES if "kv" in flags else SHARE}
+    assert safe.changes_from(serve(flags)).keys() == {KV_BYTES if "kv" in flags else SHARE, "MAX_JOBS"}
     assert "unsafe" in change
     assert "109.2 GiB" in change
 
@@ -129,7 +129,7 @@ def test_doctor_warns_of_the_incident_and_offers_a_command_that_it_then_accepts(
     assert ("65,536 bytes a token and 147 MiB a sequence" in text) == model_is_here
     safer = text.split("A safer command:")[1].split("A budget is")[0]
     changes = parse_command(safer)[0].changes_from(parse_command(f"vllm serve m {INCIDENT}")[0])
-    assert changes == {SHARE: 0.8}
+    assert changes == {SHARE: 0.8, "MAX_JOBS": 1}
     assert "MAX_JOBS=1" in safer
     assert "Nothing is wrong" in doctor(project, "--machine dgx-spark", safer.replace("\\\n", " ")).stdout
     assert not project.events("launch")

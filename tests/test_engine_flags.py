@@ -7,6 +7,7 @@ from fake_vllm import EXECUTABLE
 from inprocess import packaged_engine
 from models import QWEN_MOE
 
+from autotune.engine.command import ServeCommand
 from autotune.engine.flags import parse_help, problems_in
 from autotune.engine.installation import carried_variables, engine_environment, find_executable, inspect_installation
 from autotune.engine.model import shape_from_config
@@ -114,27 +115,29 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_flags_are_learnt_once_and_again_when_the_engine_behind_a_wrapper_changes(project, cache):
-    first, second = (inspect_installation(str(EXECUTABLE), project.env) for _ in range(2))
+    first, second = (
+        inspect_installation(ServeCommand("m", env=project.env, executable=str(EXECUTABLE))) for _ in range(2)
+    )
     assert first == second
     assert len(project.events("help")) == 1
     project.fake(version="0.40.0", extra_flags=["--brand-new"])
-    upgraded = inspect_installation(str(EXECUTABLE), project.env)
+    upgraded = inspect_installation(ServeCommand("m", env=project.env, executable=str(EXECUTABLE)))
     assert (upgraded.version, upgraded.flags.keys() - first.flags.keys()) == ("0.40.0", {"brand-new"})
 
 
 def test_a_packaged_engine_is_not_started_to_learn_its_version(project, cache):
     packaged_engine(project.folder / "venv", "0.32.0+cpu")
-    found = inspect_installation(str(project.folder / "venv"), project.env)
+    found = inspect_installation(ServeCommand("m", env=project.env, executable=str(project.folder / "venv")))
     assert (found.version, found.packaged, project.events("version")) == ("0.32.0+cpu", True, [])
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(project, cache, monkeypatch):
-    first = inspect_installation(str(EXECUTABLE), project.env)
+    first = inspect_installation(ServeCommand("m", env=project.env, executable=str(EXECUTABLE)))
     (file,) = cache.iterdir()
     file.write_bytes(b"\xff\0")
-    assert inspect_installation(str(EXECUTABLE), project.env) == first
+    assert inspect_installation(ServeCommand("m", env=project.env, executable=str(EXECUTABLE))) == first
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    assert inspect_installation(str(EXECUTABLE), project.env) == first
+    assert inspect_installation(ServeCommand("m", env=project.env, executable=str(EXECUTABLE))) == first
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,7 @@ def test_a_broken_engine_is_explained_and_not_cached(tmp_path, cache, script, mo
     (tmp_path / "vllm").write_text(script)
     (tmp_path / "vllm").chmod(mode)
     with pytest.raises(InputError, match=words):
-        inspect_installation(str(tmp_path / "vllm"), {})
+        inspect_installation(ServeCommand("m", env={}, executable=str(tmp_path / "vllm")))
     assert not cache.exists()
 
 

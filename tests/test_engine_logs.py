@@ -23,8 +23,8 @@ def failed_start(error):
 @pytest.mark.parametrize(
     ("error", "kind", "words"),
     [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", "memory", "GPU ran out of memory"),
-        ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried", "memory", "host memory"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", "GPU memory", "GPU ran out of memory"),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried", "host memory", "host memory"),
         ("AssertionError: Error in memory profiling. Initial free memory 9", "transient", "freed memory"),
         ("OSError: [Errno 98] Address already in use", "transient", "port"),
         ("vllm: error: unrecognized arguments: --swap-space 4", "input", "--swap-space 4"),
@@ -75,8 +75,8 @@ def test_bounds_are_learnt_from_errors(error, bound):
 @pytest.mark.parametrize(
     ("log", "status", "kind", "words"),
     [
-        ("", -9, "memory", "signal 9"),
-        ("Killed\n", 137, "memory", "signal 9"),
+        ("", -9, "host memory", "signal 9"),
+        ("Killed\n", 137, "host memory", "signal 9"),
         ("", -11, "other", "signal 11"),
         ("ERROR 03-01 10:00:01 [c.py:1] Worker proc died unexpectedly\n", 0, "other", "engine process died"),
         ("loading\nbye\n", 3, "other", "status 3; its last words were: bye."),

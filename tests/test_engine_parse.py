@@ -112,7 +112,6 @@ def test_any_text_is_a_command_or_a_refusal(parts):
         ("vllm serve", "names no model"),
         ("sglang m", "does not start with `vllm serve`"),
         ("uv run vllm serve m", "--vllm"),
-        ("docker run vllm/vllm-openai m", "inside the container"),
         ("vllm serve m n", "stray word"),
         ("vllm serve m --a 'b", "never closed"),
         ("vllm serve m --served-model-name a &", "`&`"),

@@ -155,7 +155,7 @@ def test_settling_waits_for_a_hot_gpu_to_cool(devices):
         reasons.append(reason)
         devices[0]["Temperature"] = 60
 
-    _, (cooled,) = settle.settle(None, 0, None, cool)
+    _, (cooled,) = settle.settle(None, 0, lambda: settle.look(None), cool)
     assert (reasons, cooled.temperature) == (["NVIDIA GB10 is at 90 °C"], 60)
 
 
@@ -163,4 +163,4 @@ def test_memory_that_never_returns_stops_the_study_with_the_reason(devices, monk
     monkeypatch.setattr(settle, "PATIENCE_S", -1)
     monkeypatch.setattr(settle, "available_memory", lambda: 20 * GIB)
     with pytest.raises(AutotuneError, match=r"20\.0 GiB of memory is available.*resume"):
-        settle.settle(Footprint(100 * GIB, 10 * GIB, ()), 8 * GIB, None, print)
+        settle.settle(Footprint(100 * GIB, 10 * GIB, ()), 8 * GIB, lambda: settle.look(None), print)

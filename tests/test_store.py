@@ -19,8 +19,8 @@ from autotune.engine.command import ServeCommand
 from autotune.errors import AutotuneError, InputError
 from autotune.replay.metrics import Timing
 from autotune.runner.outcome import Outcome
-from autotune.store import database, tables
-from autotune.store.database import Database
+from autotune.store import database, sqlite, tables
+from autotune.store.location import open_database
 from autotune.store.records import LaunchRecord, Trial
 from autotune.store.store import Store, find_study
 
@@ -35,7 +35,7 @@ def trial(number, requests=2):
 
 
 def new_study(path, name="s"):
-    store = Store(Database(path, create=True), name)
+    store = Store(open_database(path, create=True), name)
     store.save_spec({}, engine_version="0.32.0", hardware="h", workload_hash="w")
     return store
 
@@ -59,7 +59,7 @@ def path(template, tmp_path):
 
 
 def test_what_is_saved_comes_back_with_its_types(path):
-    store = find_study(Database(path), None)
+    store = find_study(open_database(path), None)
     launch = LaunchRecord(0, COMMAND, "search", "boot", "id", 1, 2.0, attempt=trial(1, 0), memory=((0.5, 9),))
     store.save(launch=launch, front=[0])
     contents = store.contents()
@@ -71,7 +71,7 @@ def test_what_is_saved_comes_back_with_its_types(path):
 
 
 def test_a_save_is_whole_or_absent(path):
-    store = find_study(Database(path), None)
+    store = find_study(open_database(path), None)
     with pytest.raises(AutotuneError):
         store.save(launch=LaunchRecord(0, COMMAND, "search", "boot", "id", 1, 2.0), trial=trial(0))
     assert store.contents().launches == []
@@ -84,7 +84,7 @@ def test_the_migrations_make_exactly_our_tables_beside_optunas(path):
         "version_table": "autotune_alembic_version",
         "include_name": lambda name, kind, _: kind != "table" or name.startswith("autotune_"),
     }
-    with Database(path).reading() as connection:
+    with open_database(path).reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection, opts=options), tables.metadata) == []
         inspector = sa.inspect(connection)
         for name, table in tables.metadata.tables.items():
@@ -97,7 +97,7 @@ def test_the_migrations_make_exactly_our_tables_beside_optunas(path):
 def test_odd_paths_name_exactly_that_file(tmp_path, name):
     new_study(f"sqlite:///{tmp_path / name}", "../a study/研究").save(trial=trial(0))
     assert {each.name for each in tmp_path.iterdir()} == {name, name + ".files"}
-    store = find_study(Database(tmp_path / name), None)
+    store = find_study(open_database(tmp_path / name), None)
     assert store.contents().trials == [trial(0)]
     assert store.log_path(0).parent == tmp_path / f"{name}.files"
     assert store.database.optuna_storage().get_all_studies() == []
@@ -112,28 +112,28 @@ def test_odd_paths_name_exactly_that_file(tmp_path, name):
         (".", "is a folder"),
         ("/", "is a folder"),
         (":memory:", "SQLite file"),
-        ("postgresql://ann:hunter2@db.invalid/x", "SQLite file"),
+        ("mysql://ann:hunter2@127.0.0.1/x", "SQLite file"),
     ],
 )
 def test_a_path_that_cannot_be_a_database_is_refused(tmp_path, monkeypatch, location, words):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=words) as caught:
-        Database(location, create=True)
+        open_database(location, create=True)
     assert "hunter2" not in str(caught.value)
     assert not list(tmp_path.iterdir())
 
 
 def test_reading_creates_nothing(tmp_path):
     with pytest.raises(InputError, match="no study"):
-        Database(tmp_path / "typo.db")
+        open_database(tmp_path / "typo.db")
     assert not list(tmp_path.iterdir())
 
 
 def test_an_unknown_name_lists_the_studies_and_the_latest_is_the_default(path):
     new_study(path, "t")
-    assert find_study(Database(path), None).name == "t"
+    assert find_study(open_database(path), None).name == "t"
     with pytest.raises(InputError, match="It has: s, t"):
-        find_study(Database(path), "u")
+        find_study(open_database(path), "u")
 
 
 @pytest.mark.parametrize("create", [True, False])
@@ -150,7 +150,7 @@ def test_a_file_that_is_not_ours_is_refused_and_left_as_it_is(path, kind, create
         execute(path, "create table customers (name)")
     before = path.read_bytes()
     with pytest.raises(InputError, match="newer autotune" if kind == "newer" else "not an autotune database"):
-        Database(path, create=create)
+        open_database(path, create=create)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
 
@@ -161,12 +161,12 @@ def test_an_empty_file_becomes_a_database(tmp_path):
 
 
 def test_a_locked_database_is_reported_and_can_be_read_while_it_is_written(path, monkeypatch):
-    monkeypatch.setattr(database, "_OPEN_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(sqlite, "_OPEN_TIMEOUT_S", 0.05)
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(InputError, match="locked by another program"):
-            Database(path, create=True)
-        assert find_study(Database(path), None).contents().trials == [trial(0)]
+            open_database(path, create=True)
+        assert find_study(open_database(path), None).contents().trials == [trial(0)]
 
 
 @contextlib.contextmanager
@@ -180,21 +180,21 @@ def unprivileged():
 
 
 def test_a_read_only_database_can_be_reviewed_but_not_run(template):
-    find_study(Database(template), None).contents()  # Imports what it needs while it still may.
+    find_study(open_database(template), None).contents()  # Imports what it needs while it still may.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(shutil.copy(template, folder))
         path.with_name("a.db.files").mkdir()
         path.chmod(0o444)
         path.parent.chmod(0o555)
         with unprivileged():
-            store = find_study(Database(path), None)
+            store = find_study(open_database(path), None)
             assert (store.contents().trials, store.runner()) == ([trial(0)], None)
             with pytest.raises(InputError, match="that you may write to"):
                 new_study(path)
 
 
 def test_a_full_disk_loses_nothing_that_was_stored(path):
-    store = find_study(Database(path), None)
+    store = find_study(open_database(path), None)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size, limits[1]))
     try:
@@ -211,14 +211,14 @@ def test_a_full_disk_loses_nothing_that_was_stored(path):
 @pytest.mark.parametrize(("kind", "networked"), [("nfs4", True), ("ext4", False)])
 def test_a_network_disk_is_recognised_by_the_nearest_mount(path, monkeypatch, kind, networked):
     mounts = [SimpleNamespace(mountpoint="/", fstype="nfs"), SimpleNamespace(mountpoint=str(path.parent), fstype=kind)]
-    monkeypatch.setattr(database.psutil, "disk_partitions", lambda all: mounts)
-    assert Database(path).on_network_disk() == networked
+    monkeypatch.setattr(sqlite.psutil, "disk_partitions", lambda all: mounts)
+    assert open_database(path).on_network_disk() == networked
 
 
 def test_a_study_has_one_runner_under_any_name_for_its_file(path):
     link = path.with_name("link.db")
     link.symlink_to(path)
-    first, second = (Store(Database(each, create=True), "s") for each in (path, link))
+    first, second = (Store(open_database(each, create=True), "s") for each in (path, link))
     with first.running(), Store(first.database, "another").running():
         assert (second.runner(), second.runs_here()) == (os.getpid(), True)
         with pytest.raises(InputError, match=f"already running, in process {os.getpid()}"), second.running():

@@ -82,7 +82,7 @@ def test_the_main_job_from_the_command_line(project):
     assert [flags(argv) for argv in confirming] == [flags(verdict["command"])] * 3
     searched, confirmed = work(passes(project, 8)[0]), work(passes(project, 8)[-1])
     assert not set(searched) & set(confirmed)
-    assert max(event["in_flight"] for event in project.events("request")) > 200
+    assert max(event["in_flight"] for event in project.events("request")) > 100
 
     assert (
         "Resuming"

@@ -17,10 +17,10 @@ def dashboard(
     """Review studies in Optuna's dashboard, on loopback."""
     from autotune.cli.background import interrupt_on_signals
     from autotune.report.dashboard import dashboard_server
-    from autotune.store.database import Database
+    from autotune.store.location import open_database
     from autotune.store.store import find_study
 
-    server, address = dashboard_server(find_study(Database(db), name), port)
+    server, address = dashboard_server(find_study(open_database(db), name), port)
     interrupt_on_signals()
     with server, contextlib.suppress(KeyboardInterrupt):
         say(f"The dashboard is at {address}")

@@ -17,12 +17,15 @@ def guard(
     memory_floor: o.MemoryFloor = None,
 ) -> None:
     """Run a command under the memory watchdog. Exits with its status, or 3 if the guard stopped it."""
-    from autotune.guard.guarded import Guarded, available_memory, total_memory
+    from autotune.engine.container import container_name, stoppable
+    from autotune.guard.guarded import Guarded, available_memory, new_identity, total_memory
     from autotune.guard.machine import choose_floor
     from autotune.units import format_size
 
     floor = choose_floor(memory_floor, total_memory(), available_memory())
-    guarded = Guarded(command, floor=floor)
+    identity = new_identity()
+    command, farewells = stoppable(command, container_name(identity))
+    guarded = Guarded(command, floor=floor, identity=identity, farewells=farewells)
     for number in _PASSED_ON:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: guarded.signal(received))

@@ -103,12 +103,15 @@ UnifiedMemory = Annotated[
 ]
 
 ENGINE = "Engine"
-Command = Annotated[list[str] | None, Argument(metavar="[-- vllm serve ...]", help="The command that you run today.")]
+Command = Annotated[
+    list[str] | None,
+    Argument(metavar="[-- vllm serve ...]", help="The command that you run today, bare or in `docker run`."),
+]
 Vllm = Annotated[
     str | None,
     Option(metavar="PATH", help="The engine's executable. Default: vllm on PATH.", rich_help_panel=ENGINE),
 ]
 Gpus = Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, e.g. 0,1.", rich_help_panel=ENGINE)]
 
-Db = Annotated[str, Option(metavar="PATH", help="The study file.")]
+Db = Annotated[str, Option(metavar="PATH_OR_URL", help="The SQLite file, or a postgresql:// URL.")]
 Name = Annotated[str | None, Option(metavar="TEXT", help="The study to read. Default: the latest.")]

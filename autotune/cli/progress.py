@@ -1,9 +1,11 @@
-"""A running study in the terminal: a live status line, or plain lines where there is no terminal."""
+"""A running study in the terminal: a live status line for each launch, or plain lines where there is no terminal."""
 
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+from rich.console import Group
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.table import Table
@@ -44,15 +46,24 @@ def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:
     say()
 
 
+@dataclass
+class _Line:
+    text: str
+    since: float
+    spinner: Spinner = field(default_factory=lambda: Spinner("dots", style="cyan"))
+
+
 class Progress(Listener):
     def __init__(self) -> None:
-        self._spinner = Spinner("dots", style="cyan")
-        self._text = ""
-        self._began = self._since = self._said = time.monotonic()
+        self._lines: dict[str, _Line] = {}
+        self._began = self._said = time.monotonic()
+
+    def __rich__(self) -> Group:
+        return Group(*(line.spinner for _, line in sorted(self._lines.copy().items())))
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
-        live = Live(self._spinner, console=out, refresh_per_second=4, transient=True)
+        live = Live(self, console=out, refresh_per_second=4, transient=True)
         if out.is_terminal:
             live.start()
         try:
@@ -71,17 +82,20 @@ class Progress(Listener):
         # Only the console that draws the status line can print above it.
         warn(text, to=out if out.is_terminal and err.is_terminal else err)
 
-    def activity(self, text: str, done: int = 0, total: int = 0) -> None:
-        now, new = time.monotonic(), text != self._text
-        if new:
-            self._text, self._since = text, now
-        status = f"{text}, {done} of {total} requests" if total > 1 else text
+    def activity(self, text: str, done: int = 0, total: int = 0, seat: str = "") -> None:
+        now, before = time.monotonic(), self._lines.get(seat)
+        if not text:
+            self._lines.pop(seat, None)
+            return
+        new = before is None or text != before.text
+        line = self._lines[seat] = _Line(text, now) if new or before is None else before
+        status = (f"{seat}: " if seat else "") + (f"{text}, {done} of {total} requests" if total > 1 else text)
         if out.is_terminal:
-            clocks = f"  {now - self._since:.0f} s, {format_duration(round(now - self._began) or 1)} in all"
-            self._spinner.update(text=Text.assemble(printable(status), (clocks, "dim")))
+            clocks = f"  {now - line.since:.0f} s, {format_duration(round(now - self._began) or 1)} in all"
+            line.spinner.update(text=Text.assemble(printable(status), (clocks, "dim")))
         elif (new and text.startswith(("Launching", "Waiting", "Sampling"))) or now - self._said > _PLAIN_EVERY_S:
             self._said = now
-            say(f"{status}..." if new else f"{status} ({now - self._since:.0f} s so far)...")
+            say(f"{status}..." if new else f"{status} ({now - line.since:.0f} s so far)...")
 
     def result(self, record: Record, result: Trial | Check) -> None:
         self._said = time.monotonic()

@@ -9,11 +9,12 @@ from rich.text import Text
 
 from autotune.cli.console import out, printable, say
 from autotune.cli.progress import STATE_STYLES
+from autotune.engine.rules import gpus_used
 from autotune.report.summary import choices
 from autotune.store.records import Trial
 from autotune.study.record import Record
 from autotune.study.rule import throughput
-from autotune.study.words import explain, marks
+from autotune.study.words import drift_marks, explain, marks
 from autotune.units import count, format_duration
 
 _SHOWN_TRIALS = 200
@@ -22,7 +23,7 @@ _SHOWN_TRIALS = 200
 def print_status(record: Record) -> None:
     states = Counter(trial.outcome.state for trial in record.trials)
     tally = ", ".join(f"{number} {state}" for state, number in states.most_common()) or "no trials"
-    spent = f"{count(len(record.launches), 'launch')}, {format_duration(record.spent_s)} of engine time"
+    spent = f"{count(len(record.launches), 'launch')}, {format_duration(record.engine_s)} of engine time"
     say(f"Study {record.store.name}: {tally}; {spent}", "bold")
 
 
@@ -64,12 +65,14 @@ def _print_table(record: Record, title: str, trials: Sequence[Trial], notes: dic
     if not trials:
         return
     flags = list(dict.fromkeys(name for trial in record.trials for name in trial.settings))
+    per_gpu = any(gpus_used(trial.command) > 1 for trial in trials)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in (
         "trial",
         *(flag.removeprefix("max-num-") for flag in flags),
         record.spec.load_kind,
         "tokens/s",
+        *["per GPU"] * per_gpu,
         str(record.spec.rule.latency),
     ):
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
@@ -83,8 +86,9 @@ def _print_table(record: Record, title: str, trials: Sequence[Trial], notes: dic
             *(str(trial.settings.get(flag, "default")) for flag in flags),
             f"{trial.load:g}",
             f"{throughput(outcome):,.1f}" if complete else "",
+            *[f"{throughput(outcome) / gpus_used(trial.command):,.1f}" if complete else ""] * per_gpu,
             format_duration(record.field.latency(trial)) if complete else "",
-            ", ".join(remarks + marks(trial)),
+            ", ".join(remarks + drift_marks(record, outcome) + marks(trial)),
         ]
         style = "bold" if "verdict" in remarks else STATE_STYLES[outcome.state]
         table.add_row(*(Text(printable(cell)) for cell in cells), style=style)

@@ -14,10 +14,10 @@ _PATIENCE_S = 90
 
 def stop(db: o.Db = "autotune.db", name: o.Name = None) -> None:
     """End a running study and its engine. The same `study` command resumes it."""
-    from autotune.store.database import Database
+    from autotune.store.location import open_database
     from autotune.store.store import Store, find_study, study_specs
 
-    database = Database(db)
+    database = open_database(db)
     store = find_study(database, name)
     if name is None:
         running = (each for other in reversed(study_specs(database)) if (each := Store(database, other)).runner())

@@ -1,6 +1,6 @@
 """Opens a stored study for the commands that read one."""
 
-from autotune.store.database import Database
+from autotune.store.location import open_database
 from autotune.store.store import find_study
 from autotune.study.record import Record
 
@@ -12,5 +12,5 @@ def read_study(
     latency: str | None = None,
     slo: list[str] | None = None,
 ) -> Record:
-    record = Record.load(find_study(Database(db), name))
+    record = Record.load(find_study(open_database(db), name))
     return record.judged_by(record.spec.rule.changed(goal, latency, slo or None))

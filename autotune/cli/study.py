@@ -1,17 +1,15 @@
 """`autotune study`"""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli.console import say
 
-if TYPE_CHECKING:
-    from autotune.store.store import Store
-
 _SEARCH = "Search"
+_SWITCHES = ("relaunch", "confirm_only", "retry", "allow_lossy")
 
 
 def study(
@@ -30,6 +28,19 @@ def study(
     ] = None,
     vllm: o.Vllm = None,
     gpus: o.Gpus = None,
+    parallel: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="Launches at once, each on its own GPUs. Default 1; with --ray, all that fit.",
+            rich_help_panel=o.ENGINE,
+        ),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Launch on a Ray cluster: HOST:PORT or auto.", rich_help_panel=o.ENGINE),
+    ] = None,
     concurrency: o.Concurrency = None,
     speed: o.Speed = None,
     rate: o.Rate = None,
@@ -37,10 +48,31 @@ def study(
         list[str] | None,
         Option(
             metavar="FLAG=VALUES",
-            help="An engine flag to search, e.g. max-num-seqs=4,16,64 or max-num-batched-tokens=256..8192. "
+            help="An engine flag or VARIABLE to search, e.g. max-num-seqs=4,16,64 or max-num-batched-tokens=256..8192. "
             "Repeatable. Default: those two, with ranges to suit the workload.",
             rich_help_panel=_SEARCH,
         ),
+    ] = None,
+    preset: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAMES",
+            help="More flags to search, where they could help: all, or any of memory, prefill, block-size, "
+            "prefix-caching, async, cuda-graphs, kv-offload, ngram, parallelism and kv-type.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
+    allow_lossy: Annotated[
+        bool,
+        Option(
+            "--allow-lossy",
+            help="Search flags that change answers, and compare those with the baseline's.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = False,
+    max_drift: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="How far answers may then drift. Default 5%.", rich_help_panel=_SEARCH),
     ] = None,
     trials: Annotated[
         int | None, Option(metavar="N", min=1, help="The most trials to measure.", rich_help_panel=_SEARCH)
@@ -86,7 +118,9 @@ def study(
         str | None,
         Option(metavar="FILE", help="A study file. Default: autotune.toml, if no command or model is given."),
     ] = None,
-    db: Annotated[str | None, Option(metavar="PATH", help="Where results go. Default autotune.db.")] = None,
+    db: Annotated[
+        str | None, Option(metavar="PATH_OR_URL", help="An SQLite file or a postgresql:// URL. Default autotune.db.")
+    ] = None,
     name: Annotated[
         str | None, Option(metavar="TEXT", help="The study's name. Default: from the model and workload.")
     ] = None,
@@ -95,10 +129,11 @@ def study(
 ) -> None:
     """Search for the best safe serve command. Run it again to resume."""
     given = {key: value for key, value in locals().items() if key != "detach"}
-    given |= {key: given[key] or None for key in ("command", "tune", "slo", "relaunch", "confirm_only", "retry")}
+    given |= {key: None for key, value in given.items() if value in ([], ()) or (value is False and key in _SWITCHES)}
 
-    from autotune.cli.background import interrupt_on_signals
+    from autotune.cli.background import Detached, interrupt_on_signals
 
+    detached = Detached() if detach else None
     interrupt_on_signals()
 
     from autotune.cli.progress import Progress
@@ -108,8 +143,9 @@ def study(
 
     progress = Progress()
     with open_run(Options(**given), progress) as run:
-        if detach and _detach(run.record.store):
-            return
+        if detached:
+            with run.record.store.database.explained():
+                detached.leave(run.record.store.file("run.log"))
         try:
             with progress.live():
                 record = run.go()
@@ -130,33 +166,16 @@ def study(
     )
 
 
-def _detach(store: "Store") -> bool:
-    """True in the process that the user started, which has nothing more to do."""
-    from autotune.cli.background import fork_into_background
-    from autotune.cli.console import reopen
-    from autotune.store import lock
-
-    log = store.file("run.log")
-    with store.database.explained():
-        child = fork_into_background(log)
-        if not child:
-            reopen()
-            return False
-        lock.sign(store.file("lock"), child)
-    say(f"The study runs in the background as process {child}, and logs to {log}.")
-    say("Follow it with `autotune show`, and end it with `autotune stop`.")
-    return True
-
-
 def _confirming_command(rounds: int, command_words: int) -> str:
     """This run's own command line, with its secrets as variables."""
     import shlex
 
     from autotune.engine.parse import parse_command
     from autotune.engine.secrets import hide_secrets
+    from autotune.store.location import without_password
 
     own = sys.argv[1 : len(sys.argv) - command_words]
-    own = [word for word in own if word not in ("--", "--confirm-only", "--retry")]
+    own = [without_password(word) for word in own if word not in ("--", "--confirm-only", "--retry")]
     if not rounds:
         at = own.index("--confirm") if "--confirm" in own else len(own)
         own[at : at + 2] = ["--confirm", "4"]

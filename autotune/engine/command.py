@@ -6,11 +6,18 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 Value = bool | int | float | str
 Settings = dict[str, Value]
-"""Engine flags by their full names, without the leading dashes."""
+"""Engine flags by their full names, without the leading dashes, and variables by theirs, in capitals."""
+UNSET = "unset"
+"""The value of a setting that is left out of the command."""
+
+
+def is_variable(name: str) -> bool:
+    return len(name) > 1 and name.isupper() and name.isascii() and name.isidentifier()
 
 
 @dataclass(frozen=True)
@@ -38,17 +45,44 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class Container:
+    """The `docker run` or `podman run` around a serve command, without its variables."""
+
+    image: str
+    options: tuple[Flag, ...] = ()
+    entry: tuple[str, ...] = ()
+    """The words between the image and the model: none if the image's entry point is `vllm serve`."""
+    image_id: str = ""
+    python_path: str = ""
+    """The image's own PYTHONPATH."""
+
+    def option(self, name: str) -> str | None:
+        return next((each.values[0] for each in reversed(self.options) if each.name == name and each.values), None)
+
+    def without(self, *names: str) -> Self:
+        return replace(self, options=tuple(each for each in self.options if each.name not in names))
+
+    def with_options(self, *options: Flag) -> Self:
+        return replace(self, options=self.options + options)
+
+
+@dataclass(frozen=True)
 class ServeCommand:
     """Holds no secret: a word that is `${NAME}`, for a name in `secrets`, stands for one."""
 
     model: str
     flags: tuple[Flag, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
+    """The engine's variables, in its container if it has one."""
     executable: str = "vllm"
+    """For a container, the client that starts it."""
     secrets: tuple[str, ...] = ()
+    container: Container | None = None
 
     def get(self, name: str) -> Value | None:
         """The flag's value, or None if the engine's default applies. As in vLLM, the last one wins."""
+        if is_variable(name):
+            return parse_value(self.env[name]) if name in self.env else None
         for flag in reversed(self.flags):
             if flag.subject == name:
                 return parse_value(flag.values[0]) if flag.values else flag.name == name
@@ -65,26 +99,54 @@ class ServeCommand:
         return replace(self, flags=tuple(flag for flag in self.flags if flag.subject not in names))
 
     def with_settings(self, settings: Mapping[str, Value]) -> Self:
-        changed = {name: value for name, value in settings.items() if not same(self.get(name), value)}
-        added = tuple(Flag.of(name, value) for name, value in changed.items())
-        return replace(self, flags=self.without(*changed).flags + added)
+        changed = {name: value for name, value in settings.items() if not same(self.setting(name), value)}
+        added = {name: value for name, value in changed.items() if value != UNSET}
+        flags = tuple(Flag.of(name, value) for name, value in added.items() if not is_variable(name))
+        env = {name: value for name, value in self.env.items() if name not in changed}
+        env |= {name: str(value) for name, value in added.items() if is_variable(name)}
+        return replace(self, flags=self.without(*changed).flags + flags, env=env)
 
     def with_env(self, env: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **env})
 
+    def setting(self, name: str) -> Value:
+        value = self.get(name)
+        return UNSET if value is None else value
+
     def changes_from(self, other: "ServeCommand") -> Settings:
-        """The flags that this command sets differently."""
-        values = {flag.subject: self.get(flag.subject) for flag in self.flags}
-        return {name: value for name, value in values.items() if value is not None and not same(other.get(name), value)}
+        """The flags and variables that this command sets differently, or leaves out."""
+        names = [flag.subject for flag in self.flags + other.flags] + [*filter(is_variable, self.env | other.env)]
+        return {name: self.setting(name) for name in names if not same(other.get(name), self.get(name))}
+
+    @property
+    def outer_env(self) -> dict[str, str]:
+        """The variables to start `argv` with. A container's client needs only the secrets, which it passes on."""
+        plain = self.plain_env if self.container else {}
+        return {name: value for name, value in self.env.items() if name not in plain}
 
     @property
     def argv(self) -> list[str]:
-        return [self.executable, "serve", self.model, *(word for flag in self.flags for word in flag.words)]
+        return [word for phrase in self._phrases for word in phrase]
 
     @property
+    def _phrases(self) -> list[tuple[str, ...]]:
+        flags = [flag.words for flag in self.flags]
+        if not (container := self.container):
+            return [(self.executable, "serve", self.model), *flags]
+        return [*self.run_phrases, (container.image, *container.entry, self.model), *flags]
+
+    @property
+    def run_phrases(self) -> list[tuple[str, ...]]:
+        """A container's command up to its image."""
+        assert self.container
+        variables = [("-e", name if self.secret_in(value) else f"{name}={value}") for name, value in self.env.items()]
+        return [(self.executable, "run"), *(option.words for option in self.container.options), *variables]
+
+    @cached_property
     def key(self) -> str:
-        """Equal for commands that give the engine the same arguments, however they are spelt."""
-        return json.dumps([self.model, sorted((flag.name, flag.values) for flag in self.flags)])
+        """Equal for commands that give the engine the same arguments and variables, however they are spelt."""
+        flags = sorted((flag.name, flag.values) for flag in self.flags)
+        return json.dumps([self.model, flags, sorted(self.env.items())])
 
     @property
     def served_name(self) -> str:
@@ -105,11 +167,11 @@ class ServeCommand:
 
     def shell(self, *, wrap: bool = False) -> str:
         """The command with its variables, on one line or, with `wrap`, a flag to a line."""
-        parts = [f"{name}={self.quote([value])}" for name, value in self.env.items()]
-        parts += [self.quote(self.argv[:3]), *(self.quote(flag.words) for flag in self.flags)]
+        parts = [f"{name}={self.quote([value])}" for name, value in self.outer_env.items()]
+        head = len(parts) + 1
+        parts += map(self.quote, self._phrases)
         if not wrap:
             return " ".join(parts)
-        head = len(self.env) + 1
         return " \\\n".join([*parts[:head], *(f"  {part}" for part in parts[head:])])
 
 
@@ -141,4 +203,9 @@ def same(first: Value | None, second: Value | None) -> bool:
 
 
 def describe_settings(settings: Mapping[str, Value]) -> str:
-    return " ".join(shlex.join(Flag.of(name, value).words) for name, value in settings.items())
+    def describe(name: str, value: Value) -> str:
+        if value == UNSET:
+            return f"({name} unset)"
+        return f"{name}={shlex.quote(str(value))}" if is_variable(name) else shlex.join(Flag.of(name, value).words)
+
+    return " ".join(describe(name, value) for name, value in settings.items())

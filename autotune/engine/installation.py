@@ -5,15 +5,20 @@ import hashlib
 import json
 import os
 import re
+import secrets
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
+from autotune.engine.command import Container, Flag, ServeCommand
+from autotune.engine.container import as_ours, container_name, removal
 from autotune.engine.flags import Catalogue, parse_help
 from autotune.engine.secrets import Scrubber
 from autotune.errors import InputError
@@ -35,6 +40,14 @@ class Installation:
     flags: Catalogue
     packaged: bool
     """Whether it is a Python installation that can be seen into, rather than a wrapper around one."""
+    variables: frozenset[str] = frozenset()
+    """The `VLLM_` variables that it reads. Empty if they are unknown."""
+    container: Container | None = None
+    """The command's container, with what its image says."""
+
+
+def is_cpu_build(version: str) -> bool:
+    return "cpu" in version.partition("+")[2]
 
 
 def carried_variables() -> dict[str, str]:
@@ -75,37 +88,106 @@ def tool_path(executable: str) -> dict[str, str]:
     return {"PATH": os.pathsep.join([str(folder), *os.get_exec_path()])}
 
 
-def inspect_installation(
-    name: str, env: Mapping[str, str], tell: Callable[[str], None] = lambda _: None
-) -> Installation:
-    executable = find_executable(name)
+def inspect_installation(command: ServeCommand, tell: Callable[[str], None] = lambda _: None) -> Installation:
+    if command.container:
+        return _inspect_image(command, tell)
+    executable, env = find_executable(command.executable), command.plain_env
     path = Path(shutil.which(executable) or executable).resolve()
     record = _package_record(path)
-    if record:
-        version = record.name.removesuffix(".dist-info").partition("-")[2]
-    else:
-        # A wrapper can stay the same while the engine behind it changes, so it is asked every time.
-        printed = re.findall(r"^(?:\w+ ){0,2}v?(\d+\.\d+\S*)\s*$", _ask(executable, env, "--version"), re.M)
-        version = printed[-1] if printed else "unknown"
+    # A wrapper can stay the same while the engine behind it changes, so it is asked every time.
+    version = record.stem.partition("-")[2] if record else _version_in(_ask([executable, "--version"], env))
     identity = [str(path), version, *(part.stat().st_mtime_ns for part in (path, record) if part)]
+
+    def learn() -> str:
+        tell(f"Learning the flags of vLLM {version}, once for this installation.")
+        text = _ask([executable, "serve", "--help=all"], env)
+        return _flag_lines(text, f"`{executable} serve --help=all`", "or name a working vLLM with --vllm")
+
+    flags = parse_help(_remembered(identity, learn))
+    return Installation(executable, version, flags, record is not None, _variables(record))
+
+
+def _inspect_image(command: ServeCommand, tell: Callable[[str], None]) -> Installation:
+    client, container = command.executable, command.container
+    assert container
+    if not shutil.which(client):
+        raise InputError(f"There is no `{client}` here.", "Install it, or give a plain `vllm serve` command.")
+    if not all(os.environ.get(name, "unix:").startswith("unix:") for name in ("DOCKER_HOST", "CONTAINER_HOST")):
+        raise InputError(
+            "The container would run on another host, whose memory the watchdog cannot see.",
+            "Run autotune on that host, with DOCKER_HOST and CONTAINER_HOST unset.",
+        )
+    answer = _ask([client, "image", "inspect", container.image], {})
+    try:
+        # Warnings may come before and after the JSON.
+        image = json.JSONDecoder().raw_decode(answer, f"\n{answer}".index("\n["))[0][0]
+        env = dict(each.partition("=")[::2] for each in (image.get("Config") or {}).get("Env") or ())
+        container = replace(container, image_id=image["Id"], python_path=env.get("PYTHONPATH", ""))
+    except (ValueError, LookupError):
+        raise InputError(
+            f"{Path(client).name} cannot read the image {container.image}. It printed: {_last_words(answer)}",
+            f"Check that you may use {Path(client).name}, and run `{client} pull {container.image}`.",
+        ) from None
+
+    def run(inside: Container, *arguments: str) -> str:
+        name = container_name(secrets.token_hex(8))
+        options = tuple(each for each in inside.options if not any(map(command.secret_in, each.values)))
+        probe = as_ours(replace(command, env=command.plain_env, container=replace(inside, options=options)), name)
+        try:
+            return _ask([*chain(*probe.run_phrases), inside.image, *arguments], {})
+        finally:
+            for words in removal(client, name):
+                _ask(words, {})
+
+    def learn() -> str:
+        tell(f"Learning the flags of {container.image}, once for this image.")
+        text = run(container, *container.entry, "--help=all")
+        remedy = "and write `vllm serve` after the image unless that is its entry point"
+        flags = _flag_lines(text, f"The image {container.image}, run with --help=all,", remedy)
+        program = container if container.entry else container.with_options(Flag("entrypoint", ("vllm",)))
+        return f"{_version_in(run(program, *container.entry[:-1], '--version'))}\n{flags}"
+
+    text = _remembered([container.image_id, container.entry, container.option("entrypoint")], learn)
+    return Installation(client, text.partition("\n")[0], parse_help(text), True, container=container)
+
+
+def _version_in(text: str) -> str:
+    return str(["unknown", *re.findall(r"^(?:\w+ ){0,2}v?(\d+\.\d+\S*)\s*$", text, re.MULTILINE)][-1])
+
+
+def _flag_lines(text: str, asked: str, remedy: str) -> str:
+    if "port" not in parse_help(text):
+        raise InputError(
+            f"{asked} lists no flags. It printed: {_last_words(text)}",
+            f"Run that command to see what is wrong, {remedy}.",
+        )
+    return "\n".join(line for line in text.splitlines() if line.lstrip().startswith("-"))
+
+
+def _last_words(text: str) -> str:
+    lines = [line for line in text.splitlines() if line.strip("[] ") and not line.startswith(("Run '", "See '"))]
+    return Scrubber(())(lines[-1])[:300] if lines else "nothing"
+
+
+def _remembered(identity: object, learn: Callable[[], str]) -> str:
     cache = _cache_folder() / f"help-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.txt"
     with contextlib.suppress(OSError, UnicodeError):
-        if "port" in (flags := parse_help(cache.read_text())):
-            return Installation(executable, version, flags, record is not None)
-    tell(f"Learning the flags of vLLM {version}, once for this installation.")
-    text = _ask(executable, env, "serve", "--help=all")
-    if "port" not in (flags := parse_help(text)):
-        last = Scrubber(())(text.strip().rpartition("\n")[2][:300]) or "nothing"
-        raise InputError(
-            f"`{executable} serve --help=all` lists no flags. It printed: {last}",
-            "Run that command to see what is wrong, or name a working vLLM with --vllm.",
-        )
+        if "port" in parse_help(text := cache.read_text()):
+            return text
+    text = learn()
     with contextlib.suppress(OSError):
         cache.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=cache.parent, delete=False) as draft:
-            draft.write("\n".join(line for line in text.splitlines() if line.lstrip().startswith("-")))
+            draft.write(text)
         Path(draft.name).replace(cache)
-    return Installation(executable, version, flags, record is not None)
+    return text
+
+
+def _variables(record: Path | None) -> frozenset[str]:
+    with contextlib.suppress(OSError, UnicodeError):
+        if record:
+            return frozenset(re.findall(r"\bVLLM_\w+", record.with_name("vllm").joinpath("envs.py").read_text()))
+    return frozenset()
 
 
 def _cache_folder() -> Path:
@@ -120,10 +202,10 @@ def _package_record(executable: Path) -> Path | None:
     return None
 
 
-def _ask(executable: str, env: Mapping[str, str], *arguments: str) -> str:
+def _ask(argv: list[str], env: Mapping[str, str]) -> str:
     try:
         process = subprocess.Popen(
-            [executable, *arguments],
+            argv,
             env={**engine_environment(env), "COLUMNS": "200", "NO_COLOR": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -131,13 +213,13 @@ def _ask(executable: str, env: Mapping[str, str], *arguments: str) -> str:
             start_new_session=True,
         )
     except OSError as error:
-        raise InputError(f"Cannot run {executable}: {error.strerror}.", "Name a working vLLM with --vllm.") from None
+        raise InputError(f"Cannot run {argv[0]}: {error.strerror}.", "Name a working vLLM with --vllm.") from None
     with process:
         try:
             return process.communicate(timeout=_TIMEOUT_S)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
             raise InputError(
-                f"`{executable} {' '.join(arguments)}` gave no answer in {_TIMEOUT_S} s.",
+                f"`{shlex.join(argv)}` gave no answer in {_TIMEOUT_S} s.",
                 "Run that command to see what holds it up.",
             ) from None
         finally:

@@ -1,20 +1,23 @@
 """Our side of the scheduler subclass: loads it into a launch, gives it orders and checks that it obeys."""
 
+import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.engine import autotune_scheduler
 from autotune.engine.autotune_scheduler import CHUNK, SEQS, TOKENS
-from autotune.engine.command import ServeCommand
+from autotune.engine.command import Flag, ServeCommand
 from autotune.engine.flags import Catalogue
 
-__all__ = ["CHUNK", "LIVE_FLAGS", "MODULE", "SEQS", "TOKENS", "LiveControl", "NotLive", "obstacle"]
+__all__ = ["CHUNK", "LIVE_FLAGS", "MODULE", "SEQS", "TOKENS", "LiveControl", "NotLive", "limits_for", "obstacle"]
 
 LIVE_FLAGS = (SEQS, TOKENS, CHUNK)
 MODULE = "autotune_scheduler"
+_MOUNT = "/autotune"
 # Each of these replaces the scheduler, runs several, or makes its limits differ from the flags.
 _OBSTACLES = (
     "scheduler-cls",
@@ -42,9 +45,22 @@ def obstacle(command: ServeCommand, flags: Catalogue) -> str | None:
     return next((f"the command has --{name}" for name in used), None)
 
 
+def limits_for(command: ServeCommand, host: ServeCommand, launched: Limits | None) -> Limits | None:
+    """The limits under which the engine of `host` acts as this command would, if there are any."""
+    if not launched or command.without(*LIVE_FLAGS).key != host.without(*LIVE_FLAGS).key:
+        return None
+    if any(command.get(name) is None and host.get(name) is not None for name in (SEQS, TOKENS)):
+        return None
+    defaults = launched | ({} if host.get(CHUNK) is None else {CHUNK: 0})
+    limits = {name: int(defaults[name] if (n := command.number(name)) is None else n) for name in LIVE_FLAGS}
+    # As vLLM does for a sequence limit that is left to it.
+    limits[SEQS] = min(limits[SEQS], limits[TOKENS])
+    return limits if limits[SEQS] <= launched[SEQS] and limits[TOKENS] <= launched[TOKENS] else None
+
+
 class LiveControl:
-    def __init__(self, folder: Path, command: ServeCommand) -> None:
-        self._folder, self._command = folder, command
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._number = 0
         self._limits: Limits | None = None
 
@@ -52,8 +68,17 @@ class LiveControl:
         """The command to launch. The folder holds the subclass alone, so nothing else can be imported from it."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         shutil.copyfile(autotune_scheduler.__file__, self._folder / f"{MODULE}.py")
-        inherited = command.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        path = os.pathsep.join(filter(None, [inherited, str(self._folder)]))
+        inherited, folder = os.environ.get("PYTHONPATH"), str(self._folder)
+        if container := command.container:
+            if ":" in folder:
+                raise OSError(errno.EINVAL, "a path with a colon cannot be mounted")
+            # The container may run as any user; the parent folder keeps other users of the host out.
+            # With `__pycache__` ours, we can remove the files that the container leaves there.
+            (self._folder / "__pycache__").mkdir(exist_ok=True)
+            self._folder.chmod(0o777)
+            command = replace(command, container=container.with_options(Flag("volume", (f"{folder}:{_MOUNT}:z",))))
+            inherited, folder = container.python_path, _MOUNT
+        path = os.pathsep.join(filter(None, [command.env.get("PYTHONPATH", inherited), folder]))
         return command.with_settings({"scheduler-cls": f"{MODULE}.LiveScheduler"}).with_env({"PYTHONPATH": path})
 
     def remove(self) -> None:
@@ -64,18 +89,6 @@ class LiveControl:
         """The limits that the engine resolved. None if the subclass has not answered."""
         launched: Limits | None = self._report().get("launched")
         return launched
-
-    def limits_for(self, command: ServeCommand) -> Limits | None:
-        """The limits under which the running engine acts as this command would, if there are any."""
-        host, launched = self._command, self.launched
-        if not launched or command.without(*LIVE_FLAGS).key != host.without(*LIVE_FLAGS).key:
-            return None
-        if any(command.get(name) is None and host.get(name) is not None for name in LIVE_FLAGS):
-            return None
-        limits = {name: int(launched[name] if (n := command.number(name)) is None else n) for name in LIVE_FLAGS}
-        # As vLLM does for a sequence limit that is left to it.
-        limits[SEQS] = min(limits[SEQS], limits[TOKENS])
-        return limits if limits[SEQS] <= launched[SEQS] and limits[TOKENS] <= launched[TOKENS] else None
 
     def order(self, limits: Limits) -> bool:
         """Whether these are new. The engine takes them with its next request, if it is idle then."""

@@ -20,9 +20,13 @@ class Bound:
 @dataclass(frozen=True)
 class Failure:
     cause: str
-    kind: Literal["input", "memory", "transient", "other"] = "other"
+    kind: Literal["input", "GPU memory", "host memory", "transient", "other"] = "other"
     """`input`: the command or model is wrong. `transient`: the settings are not at fault."""
     bound: Bound | None = None
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.kind in ("GPU memory", "host memory")
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
     log = _PREFIX.sub("", _REQUEST.sub("", _COLOUR.sub("", log)))
     if "Error in memory profiling" in log:
         return Failure("Another process freed memory while vLLM was profiling.", "transient")
-    if "Address already in use" in log:
+    if re.search(r"[Aa]ddress already in use|port is already allocated", log):
         return Failure("Another process took a port that vLLM needed.", "transient")
     if match := re.search(r"error: ((?:unrecognized arguments|argument -).*)", log):
         return Failure(f"vLLM refused the command: {_sentence(match[1])}", "input")
@@ -72,9 +76,9 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
         bound = Bound("max-num-batched-tokens", low=int(match[1]))
         return Failure(f"This hybrid model needs max-num-batched-tokens of {match[1]} or more.", bound=bound)
     if re.search(r"(CUDA|HIP) (error: )?out of memory|OutOfMemoryError", log):
-        return Failure("The GPU ran out of memory (CUDA out of memory).", "memory")
+        return Failure("The GPU ran out of memory (CUDA out of memory).", "GPU memory")
     if re.search(r"can't allocate memory|Cannot allocate memory|std::bad_alloc|^MemoryError", log, re.MULTILINE):
-        return Failure("vLLM could not allocate host memory.", "memory")
+        return Failure("vLLM could not allocate host memory.", "host memory")
     if re.search(r"is less than desired [GC]PU memory utilization|Available memory on node", log):
         share = command.number("gpu-memory-utilization")
         cap = Bound("gpu-memory-utilization", high=share - 1e-6) if share else None
@@ -93,11 +97,14 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
         return Failure(f"vLLM refused the settings: {_sentence(match[1])}")
     if errors:
         return Failure(f"vLLM failed with {_sentence(errors[-1])}")
+    if command.container and status in (125, 126, 127):
+        said = re.findall(r"^(?:docker: |Error: )(.+)$", log, re.MULTILINE) or [log.strip().rpartition("\n")[2]]
+        return Failure(f"The container did not start: {_sentence(said[-1])}", "input")
     # A wrapper script reports a SIGKILL as shells do.
     status = -9 if status == 137 else status
     if status is not None and status < 0:
         killer = ", perhaps by the kernel for lack of memory" if status == -9 else ""
-        return Failure(f"vLLM was ended by signal {-status}{killer}.", "memory" if killer else "other")
+        return Failure(f"vLLM was ended by signal {-status}{killer}.", "host memory" if killer else "other")
     if re.search(r"died unexpectedly|EngineCore encountered a fatal error", log):
         return Failure("vLLM's engine process died.")
     last = log.strip().rpartition("\n")[2]

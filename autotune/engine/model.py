@@ -12,6 +12,7 @@ from threading import Thread
 from typing import Any
 
 from autotune.engine.command import ServeCommand
+from autotune.engine.container import seen_from_host
 from autotune.errors import InputError
 
 _HUB_TIMEOUT_S = 15
@@ -35,6 +36,8 @@ class ModelShape:
     hidden: int
     context: int | None
     experts: int = 1
+    hybrid: bool = False
+    """Whether some layers keep a recurrent state."""
 
     def width(self, command: ServeCommand) -> int:
         return _WIDTHS.get(str(command.get("dtype")), 2)
@@ -79,6 +82,7 @@ def shape_from_config(config: Config, stored_bytes: int | None) -> ModelShape | 
             hidden,
             context and int(context),
             _experts(text),
+            recurrent > 0,
         )
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
         return None
@@ -121,7 +125,9 @@ def _parameters(text: Config, layers: int, hidden: int, query: int, key_value: i
 
 def read_model(command: ServeCommand, token: str | None = None) -> ModelShape | None:
     """The model's shape, or None if it cannot be learnt. Raises if the model is surely not there."""
-    path = Path(command.model)
+    if not (outside := seen_from_host(command)):
+        return None
+    command, path = outside, Path(outside.model)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         _check_folder(path, command)
         return _read_folder(path)

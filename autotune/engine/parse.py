@@ -8,7 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from autotune.engine.command import Flag, ServeCommand
+from autotune.engine.command import Container, Flag, ServeCommand
+from autotune.engine.docker import host_path, is_client, parse_run
 from autotune.engine.shell import split_words
 from autotune.errors import InputError
 
@@ -41,6 +42,7 @@ _ALIASES = {
 }
 _SWITCH = re.compile(r"(enable|disable|no|enforce|trust|async)-")
 _PREFIXES = ("$", "env", "exec", "export", "nohup")
+_MODULES = (["-m", "vllm.entrypoints.openai.api_server"], ["-m", "vllm.entrypoints.cli.main", "serve"])
 _EXAMPLE = "Give the command that you run today after `--`, e.g. `-- vllm serve Qwen/Qwen3-8B`."
 
 
@@ -62,15 +64,23 @@ def parse_command(command: str | Sequence[str], folder: Path = Path()) -> tuple[
         name, assigns, value = words.pop(0).partition("=")
         if assigns:
             env[name] = value
-    executable, words = _split_program(words)
+    container, warnings = None, []
+    if words and is_client(words[0]):
+        executable, outer = words[0], env
+        container, env, words = parse_run(words, outer, folder)
+        container, words = _split_entry(container, words)
+        for name in outer.keys() - env.keys():
+            warnings.append(f"{name} is set for {executable} and never reaches the container, so it is left out.")
+    else:
+        executable, words = _split_program(words)
     model = words.pop(0) if words and not _is_flag(words[0]) else None
-    flags, warnings = _expand_config(_flags(words), folder)
+    flags, ignored = _expand_config(_flags(words), folder, container)
     named = [flag.values[0] for flag in flags if flag.name == "model" and flag.values]
     flags = [flag for flag in flags if flag.name != "model"]
     model = model or (named[-1] if named else _take_trailing_model(flags))
     if not model:
         raise InputError("The command names no model.", "Put the model right after `vllm serve`.")
-    return ServeCommand(model, tuple(flags), env, executable), warnings
+    return ServeCommand(model, tuple(flags), env, executable, container=container), warnings + ignored
 
 
 def _words(command: str | Sequence[str]) -> list[str]:
@@ -89,13 +99,13 @@ def _words(command: str | Sequence[str]) -> list[str]:
 def _split_program(words: list[str]) -> tuple[str, list[str]]:
     if words[1:2] == ["serve"]:
         return words[0], words[2:]
-    for module in (["-m", "vllm.entrypoints.openai.api_server"], ["-m", "vllm.entrypoints.cli.main", "serve"]):
+    for module in _MODULES:
         if words[1 : len(module) + 1] == module:
             return str(Path(words[0]).parent / "vllm"), words[len(module) + 1 :]
-    if words[:1] in (["docker"], ["podman"]):
+    if words[:1] == ["sudo"] and any(map(is_client, words)):
         raise InputError(
-            "autotune does not launch containers.",
-            "Install autotune inside the container, and give it the `vllm serve` part of the command.",
+            "The watchdog cannot end a container through `sudo`.",
+            "Leave `sudo` out, and run autotune as root or as a member of the docker group.",
         )
     if "serve" in words and words[words.index("serve") - 1].endswith("vllm"):
         raise InputError(
@@ -103,6 +113,25 @@ def _split_program(words: list[str]) -> tuple[str, list[str]]:
             "Start it at `vllm serve`, and name an engine in another environment with --vllm /path/to/bin/vllm.",
         )
     raise InputError("The command does not start with `vllm serve`.", _EXAMPLE)
+
+
+def _split_entry(container: Container, words: list[str]) -> tuple[Container, list[str]]:
+    """Takes what starts vLLM off the words after the image."""
+    entrypoint = container.option("entrypoint")
+    program = [entrypoint, *words] if entrypoint else words
+    if program and Path(program[0]).name in ("sh", "bash"):
+        raise InputError(
+            "The container starts vLLM through a shell, which hides its flags.",
+            "Write `IMAGE vllm serve MODEL ...`, with `--entrypoint=` before the image if that has an entry point.",
+        )
+    if not entrypoint and program[1:2] not in (["serve"], ["-m"]):
+        return container, words
+    executable, rest = _split_program(program)
+    if not entrypoint:
+        return replace(container, entry=(executable, "serve")), rest
+    if executable != entrypoint:
+        container = container.without("entrypoint").with_options(Flag("entrypoint", (executable,)))
+    return replace(container, entry=("serve",)), rest
 
 
 def _is_flag(word: str) -> bool:
@@ -148,13 +177,18 @@ def _take_trailing_model(flags: list[Flag]) -> str | None:
     return None
 
 
-def _expand_config(flags: list[Flag], folder: Path) -> tuple[list[Flag], list[str]]:
+def _expand_config(flags: list[Flag], folder: Path, container: Container | None) -> tuple[list[Flag], list[str]]:
     files = [flag for flag in flags if flag.name == "config"]
     if not files:
         return flags, []
     if len(files) > 1 or len(files[0].values) != 1:
         raise InputError("vLLM's --config takes one file, once.", "Write it as `--config FILE.yaml`.")
-    path = folder / files[0].values[0]
+    if not (found := host_path(container, files[0].values[0]) if container else Path(files[0].values[0])):
+        raise InputError(
+            f"vLLM's config file {files[0].values[0]} is inside the container, where autotune cannot read it.",
+            "Mount it from the host, or write its flags into the command.",
+        )
+    path = folder / found
     given = [flag for flag in flags if flag.name != "config"]
     overridden = {flag.subject for flag in given}
     expanded, warnings = [], []

@@ -1,8 +1,11 @@
 """Combinations of flags that vLLM refuses, known without a launch."""
 
-from autotune.engine.command import ServeCommand
+import math
+
+from autotune.engine.command import ServeCommand, Value
 from autotune.engine.model import ModelShape
 
+TENSOR, _, DATA = PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 # Tuning these would let a setting win by doing less work, or would move the server.
 UNTUNABLE = {
     "max-model-len": "vLLM cuts long answers silently, so a shorter context would win by doing less work",
@@ -16,8 +19,18 @@ UNTUNABLE = {
     "port": "each trial takes a fresh port",
     "api-key": "it does not affect speed",
     "hf-token": "it does not affect speed",
+    "CUDA_VISIBLE_DEVICES": "a study is about one kind of hardware",
+    "NVIDIA_VISIBLE_DEVICES": "a study is about one kind of hardware",
 }
-LOSSY = ("kv-cache-dtype", "quantization", "dtype", "mamba-ssm-cache-dtype")
+_LOSSY = (
+    *("kv-cache-dtype", "kv-cache-dtype-skip-layers", "calculate-kv-scales", "quantization", "quantization-config"),
+    *("dtype", "mamba-cache-dtype", "mamba-ssm-cache-dtype", "disable-sliding-window", "hf-overrides", "revision"),
+)
+
+
+def is_lossy(name: str, value: Value) -> bool:
+    """Whether the setting can change the model's answers by more than rounding."""
+    return name.partition(".")[0] in _LOSSY or (name, value) == ("load-format", "dummy")
 
 
 def context_length(command: ServeCommand, shape: ModelShape | None) -> int | None:
@@ -29,10 +42,7 @@ def context_length(command: ServeCommand, shape: ModelShape | None) -> int | Non
 
 
 def gpus_used(command: ServeCommand) -> int:
-    tensor, pipeline, data = (
-        int(command.number(f"{kind}-parallel-size") or 1) for kind in ("tensor", "pipeline", "data")
-    )
-    return tensor * pipeline * data
+    return math.prod(int(command.number(name) or 1) for name in PARALLEL_SIZES)
 
 
 def why_invalid(command: ServeCommand, shape: ModelShape | None, gpus: int) -> str | None:
@@ -40,7 +50,7 @@ def why_invalid(command: ServeCommand, shape: ModelShape | None, gpus: int) -> s
     seqs, tokens = command.number("max-num-seqs"), command.number("max-num-batched-tokens")
     active, chunk = command.number("max-num-active-seqs"), command.number("long-prefill-token-threshold")
     context = context_length(command, shape)
-    tensor = int(command.number("tensor-parallel-size") or 1)
+    tensor = int(command.number(TENSOR) or 1)
     if seqs and tokens and tokens < seqs:
         return f"max-num-batched-tokens ({tokens}) is below max-num-seqs ({seqs})."
     if seqs and active and active > seqs:

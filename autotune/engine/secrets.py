@@ -11,7 +11,7 @@ from autotune.errors import InputError
 Secrets = dict[str, str]
 """Values by variable name. These live in memory only."""
 
-_WORDS = r"(?:(?<!per.)token|api.?key|access.?key|secret(?:.?key)?|password|passwd|credentials?|authorization)"
+_WORDS = r"(?:(?<!per.)token|api.?key|access.?key|secret(?:.?key)?|password|passwd|creds|credentials?|authorization)"
 _SECRET_NAME = re.compile(rf"(?:(?:^|[-_.]){_WORDS}|_KEY)$", re.IGNORECASE)
 _SECRET_INSIDE = re.compile(
     rf"""://[^/\s:@]*:([^/\s@]+)@|[?&]\w*{_WORDS}=([^&\s"']+)|"(?:\w*[-_])?{_WORDS}"\s*:\s*"([^"]+)\""""
@@ -70,8 +70,15 @@ def hide_secrets(command: ServeCommand) -> tuple[ServeCommand, Secrets]:
         name = _VARIABLE_OF_FLAG.get(flag.name) or "VLLM_" + re.sub(r"\W", "_", flag.name).upper()
         return Flag(flag.name, tuple(hide(name, value) for value in flag.values))
 
+    def hide_option(option: Flag) -> Flag:
+        if option.values and is_sensitive(*option.values[0].partition("=")[::2]):
+            return Flag(option.name, (hide(f"CONTAINER_{option.name.replace('-', '_').upper()}", option.values[0]),))
+        return option if option.name == "passwd" else hide_flag(option)
+
     env = {name: hide(name, value) if is_sensitive(name, value) else value for name, value in command.env.items()}
     flags = tuple(hide_flag(flag) for flag in command.flags)
+    if container := command.container:
+        command = replace(command, container=replace(container, options=tuple(map(hide_option, container.options))))
     return replace(command, env=env, flags=flags, secrets=tuple(dict.fromkeys(names))), secrets
 
 

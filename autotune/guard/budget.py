@@ -13,7 +13,7 @@ SHARE = "gpu-memory-utilization"
 KV_BYTES = "kv-cache-memory-bytes"
 
 # Unless told otherwise vLLM takes 0.9 or 0.92 of the memory, and from 0.35 all that is free.
-_DEFAULT_SHARE = 0.92
+DEFAULT_SHARE = 0.92
 # Outside the engine's own budget: on a DGX Spark at 0.90 about 4 GiB more was in use, load added up to
 # 2.5 GiB, and start-up peaks higher still. On the CPU back end the API server and engine core hold 2 GiB.
 _MARGIN_BYTES = 2 * GIB
@@ -102,7 +102,7 @@ class Accountant:
         if (fixed := self._fixed_cache(command)) is not None:
             engine = (weights or 0) + activations + workers * fixed
         else:
-            engine = int((command.number(SHARE) or _DEFAULT_SHARE) * total * workers)
+            engine = int((command.number(SHARE) or DEFAULT_SHARE) * total * workers)
         margin = _MARGIN_BYTES + int(_MARGIN_SHARE * engine) + _offloaded(command) if machine.unified else 0
         return Budget(pool, room, engine, margin, weights, activations, one_request)
 
@@ -124,7 +124,7 @@ class Accountant:
             return {}
         explicit = command.get(SHARE) is not None or self._fixed_cache(command) is not None
         if not budget.too_much():
-            return {} if explicit or not self.machine.unified else {SHARE: _DEFAULT_SHARE}
+            return {} if explicit or not self.machine.unified else {SHARE: DEFAULT_SHARE}
         if not self.machine.unified:
             return self._cap(command, budget, budget.room - GIB)
         return self._cap(
@@ -141,7 +141,7 @@ class Accountant:
     def compiler_jobs(self, command: ServeCommand) -> int:
         budget = self.budget(command)
         spare = self.machine.room(self.floor) - (budget.engine if budget and self.machine.unified else 0)
-        jobs = max(1, min(self.machine.cores, spare // _COMPILER_BYTES))
+        jobs = max(1, min(self.machine.cores // self.machine.launches, spare // _COMPILER_BYTES))
         given = command.env.get("MAX_JOBS", "")
         return min(jobs, int(given)) if given.isdecimal() and int(given) else jobs
 
@@ -150,7 +150,7 @@ class Accountant:
         if (fixed := self._fixed_cache(command)) is not None:
             cache = max(fixed - (budget.engine - engine), int(1.1 * (budget.one_request or 0)), 64 * MIB)
             return {KV_BYTES: cache // MIB * MIB} if cache < fixed else {}
-        share = command.number(SHARE) or _DEFAULT_SHARE
+        share = command.number(SHARE) or DEFAULT_SHARE
         per_percent = budget.engine / share / 100
         least = budget.least + budget.activations + (GIB if budget.weights else 0)
         percent = max(math.floor(engine / per_percent), math.ceil(least / per_percent), 1)

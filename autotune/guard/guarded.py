@@ -19,7 +19,7 @@ from pathlib import Path
 from signal import SIGTERM, strsignal
 from typing import Any, Literal, Self
 
-from autotune.guard.watchdog import shm, tree
+from autotune.guard.watchdog import farewell, shm, tree
 from autotune.guard.watchdog.channel import KILL_ALL
 from autotune.guard.watchdog.history import History
 from autotune.guard.watchdog.main import DEATH_TIMEOUT
@@ -75,6 +75,7 @@ class Guarded:
     """Entering starts `argv` under the watchdog, and leaving ends its whole process tree.
 
     `output` is a descriptor for its merged stdout and stderr; with None it inherits all three streams.
+    `farewells` are commands that end what is no descendant, such as a container. They run once the tree is gone.
     `root` is where memory is read, for tests. Entering raises OSError if the command cannot be executed.
     Every method can be called from any thread.
     """
@@ -87,12 +88,14 @@ class Guarded:
         env: Mapping[str, str] | None = None,
         output: int | None = None,
         identity: str | None = None,
+        farewells: Sequence[Sequence[str]] = (),
         root: Path = ROOT,
     ) -> None:
         if not argv:
             raise ValueError("There is no command to guard.")
         self.identity = identity or new_identity()
         self._argv = list(argv)
+        self._farewells = farewells
         self._floor = floor
         self._env = env
         self._output = output
@@ -111,7 +114,7 @@ class Guarded:
 
     def __enter__(self) -> Self:
         launch = {
-            "argv": [_carry(word) for word in self._argv],
+            "commands": [[_carry(word) for word in words] for words in (self._argv, *self._farewells)],
             "env": {_carry(k): _carry(v) for k, v in (os.environ if self._env is None else self._env).items()},
             "floor": self._floor,
             "mark": _mark(self.identity),
@@ -240,7 +243,7 @@ class Guarded:
             self._socket.close()
         self._watchdog.kill()
         if not finished:
-            end_leftovers(self.identity)
+            end_leftovers(self.identity, self._farewells)
             shm.remove(self._segments)
         with suppress(subprocess.TimeoutExpired):
             self._watchdog.wait(DEATH_TIMEOUT)
@@ -262,7 +265,7 @@ def new_identity() -> str:
     return secrets.token_hex(16)
 
 
-def end_leftovers(identity: str) -> int:
+def end_leftovers(identity: str, farewells: Sequence[Sequence[str]] = ()) -> int:
     """Kills what is left of the launch with this identity, waits for it to go and returns how many."""
     killed: set[tuple[int, int]] = set()
     deadline = time.monotonic() + DEATH_TIMEOUT
@@ -272,6 +275,7 @@ def end_leftovers(identity: str) -> int:
             break
         killed.update((process.pid, process.started) for process in living)
         time.sleep(0.01)
+    farewell.run([list(map(os.fsencode, words)) for words in farewells], dict(os.environb), lambda: None)
     return len(killed)
 
 

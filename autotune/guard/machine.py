@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.engine.installation import is_cpu_build
 from autotune.errors import InputError
 from autotune.guard.gpu import Gpu, read_gpus
 from autotune.guard.guarded import available_memory, cgroup_floor, cgroup_limits, default_floor, total_memory
@@ -27,6 +28,15 @@ class Machine:
     cores: int
     gpus: tuple[Gpu, ...] = ()
     cgroups: tuple[Limit, ...] = ()
+    listed: int = 0
+    """How many GPUs were named, which NVML may not have confirmed."""
+    launches: int = 1
+    """How many run side by side, each with an equal share of the host's memory."""
+
+    @property
+    def gpu_count(self) -> int:
+        """0 if it is unknown."""
+        return len(self.gpus) or self.listed
 
     @property
     def hardware(self) -> str:
@@ -38,7 +48,8 @@ class Machine:
     def room(self, floor: int) -> int:
         """The host memory that an engine may take. A cgroup does not count what a GPU takes of it."""
         limits = () if self.gpus else self.cgroups
-        return min([self.available - floor, *(each.room - cgroup_floor(each.size, floor) for each in limits)])
+        whole = min([self.available - floor, *(each.room - cgroup_floor(each.size, floor) for each in limits)])
+        return whole // self.launches
 
     def floor(self, wanted: str | None) -> int:
         return choose_floor(wanted, self.total, self.available)
@@ -55,7 +66,7 @@ def choose_floor(wanted: str | None, total: int, available: int) -> int:
 
 
 def this_machine(engine_version: str, visible: str | None, unified: bool | None = None) -> Machine:
-    on_cpu = "cpu" in engine_version.partition("+")[2]
+    on_cpu = is_cpu_build(engine_version)
     gpus = () if on_cpu else read_gpus(visible)
     if unified is None:
         names = [gpu.name for gpu in gpus] or _names_from_driver()
@@ -65,7 +76,8 @@ def this_machine(engine_version: str, visible: str | None, unified: bool | None 
     named = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = " ".join(named[1].split()) if named else platform.machine()
     cores = len(os.sched_getaffinity(0))
-    return Machine(total_memory(), available_memory(), unified, processor, cores, gpus, cgroup_limits())
+    listed = len(visible.split(",")) if visible and not on_cpu else 0
+    return Machine(total_memory(), available_memory(), unified, processor, cores, gpus, cgroup_limits(), listed)
 
 
 def _names_from_driver() -> list[str]:

@@ -15,6 +15,8 @@ _SLACK = GIB // 2
 # An idle GPU that is this hot, or within ten degrees of slowing down, would throttle in the next trial.
 _HOT_CELSIUS = 80
 
+Reading = tuple[int, tuple[Gpu, ...]]
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -42,13 +44,15 @@ def obstacle(last: Footprint | None, floor: int, available: int, gpus: tuple[Gpu
     return None
 
 
-def settle(
-    last: Footprint | None, floor: int, visible: str | None, waiting: Callable[[str], None]
-) -> tuple[int, tuple[Gpu, ...]]:
+def look(visible: str | None) -> Reading:
+    return available_memory(), read_gpus(visible)
+
+
+def settle(last: Footprint | None, floor: int, read: Callable[[], Reading], waiting: Callable[[str], None]) -> Reading:
     """Returns the available memory and the GPUs once both are fit for a launch."""
     deadline = time.monotonic() + PATIENCE_S
     while True:
-        available, gpus = available_memory(), read_gpus(visible)
+        available, gpus = read()
         if not (reason := obstacle(last, floor, available, gpus)):
             return available, gpus
         if time.monotonic() > deadline:

@@ -51,7 +51,7 @@ def dashboard_server(store: Store, port: int) -> tuple[WSGIServer, str]:
     """A bound server, and the address of the study's page."""
     database = store.database
     with database.explained():
-        database.files.mkdir(mode=0o700, exist_ok=True)
+        database.files.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name in study_specs(database):
         other = Store(database, name)
         # A study that is running keeps its own copy up to date.

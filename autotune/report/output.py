@@ -37,8 +37,9 @@ def write(record: Record, out: str | Path | None, format: str | None = None) -> 
 
 def _precious(record: Record, path: Path) -> str | None:
     database, spec = record.store.database, record.spec
-    stored = [Path(f"{database.path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
-    if any(_same(path, each) for each in stored) or path.resolve().is_relative_to(database.files.resolve()):
+    if any(_same(path, each) for each in database.own_files()) or path.resolve().is_relative_to(
+        database.files.resolve()
+    ):
         return "part of the study's database"
     if _same(path, Path(spec.folder, spec.workload.path)):
         return "the study's workload"

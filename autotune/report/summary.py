@@ -3,6 +3,8 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from autotune.engine.rules import gpus_used
+from autotune.runner.outcome import Outcome
 from autotune.store.records import Trial
 from autotune.study.record import Record
 from autotune.study.stats import Gain
@@ -32,9 +34,10 @@ def summary(record: Record) -> Json:
         "goal": spec.rule.goal,
         "latency": str(spec.rule.latency),
         "limits": [str(limit) for limit in spec.rule.limits],
+        "left_out": list(record.setup.left_out if record.setup else ()),
         "memory_floor": spec.floor,
         "launches": len(record.launches),
-        "engine_seconds": record.spent_s,
+        "engine_seconds": record.engine_s,
         "trials": [trial_summary(record, trial) for trial in record.trials],
         "front": [trial.number for trial in field.front()],
         "choices": {name: trial.number for name, trial in choices(record).items()},
@@ -65,12 +68,20 @@ def trial_summary(record: Record, trial: Trial) -> Json:
         "feasible": record.field.is_measured(trial) and record.spec.rule.excess(outcome) <= 0,
         "marks": marks(trial),
         "metrics": outcome.metrics and asdict(outcome.metrics),
+        "gpus": (gpus := gpus_used(trial.command)),
+        "output_tokens_per_s_per_gpu": outcome.metrics and outcome.metrics.output_tokens_per_s / gpus,
+        "drift": _drift(outcome),
+        "place": None if trial.launch is None else record.launches[trial.launch].seat or None,
         "goodput": record.spec.rule.goodput(outcome),
         "engine": outcome.engine and asdict(outcome.engine),
         "gpu": outcome.gpu and asdict(outcome.gpu),
         "lowest_memory": outcome.lowest_memory,
         "log": None if trial.launch is None else str(record.store.log_path(trial.launch)),
     }
+
+
+def _drift(outcome: Outcome) -> Json | None:
+    return {**asdict(outcome.drift), "net": outcome.drift.net} if outcome.drift else None
 
 
 def verdict_summary(record: Record, verdict: Verdict) -> Json:
@@ -84,13 +95,15 @@ def verdict_summary(record: Record, verdict: Verdict) -> Json:
 
     return {
         "command": command.argv,
-        "env": dict(command.env),
+        "env": command.outer_env,
         "load": winner.load,
         "keep_baseline": winner.baseline,
         "confirmed": verdict.confirmed,
         "trial": winner.number,
         "settings": dict(winner.settings),
         "output_tokens_per_s": speed,
+        "output_tokens_per_s_per_gpu": speed / gpus_used(command),
+        "drift": _drift(winner.outcome),
         "latency_s": latency,
         "metric": verdict.contest.metric,
         "gain_claimed": verdict.claimed,

@@ -29,6 +29,9 @@ def trials_csv(record: Record) -> str:
             "goodput",
             *_ENGINE,
             "lowest_memory",
+            "gpus",
+            "output_tokens_per_s_per_gpu",
+            "drift",
             "command",
         ]
     )
@@ -48,6 +51,9 @@ def trials_csv(record: Record) -> str:
             facts["goodput"] if complete else None,
             *map(engine.get, _ENGINE),
             facts["lowest_memory"],
+            facts["gpus"],
+            facts["output_tokens_per_s_per_gpu"] if complete else None,
+            facts["drift"] and facts["drift"]["net"],
             record.command_of(trial).shell(),
         ]
         writer.writerow(map(_cell, cells))

@@ -1,6 +1,5 @@
 """One life of a vLLM process tree."""
 
-import contextlib
 import re
 import socket
 import time
@@ -9,28 +8,32 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn, Self
 
-import psutil
-
 from autotune.engine.command import ServeCommand
+from autotune.engine.container import as_trial, container_name, removal
+from autotune.engine.devices import on_devices, visible_devices
 from autotune.engine.endpoint import Endpoint
 from autotune.engine.installation import engine_environment
-from autotune.engine.live import MODULE, LiveControl, NotLive
+from autotune.engine.live import MODULE, Limits, LiveControl, NotLive, limits_for
 from autotune.engine.logs import Facts, explain, read_facts
 from autotune.engine.secrets import Scrubber, Secrets, reveal
 from autotune.errors import InputError
 from autotune.guard.gpu import GpuWatch
-from autotune.guard.guarded import Guarded
-from autotune.replay.calls import Call
+from autotune.guard.guarded import Guarded, new_identity
+from autotune.replay.answers import Answer, NoAnswer, ask
+from autotune.replay.calls import Call, Slot, make_slots
 from autotune.replay.client import Replay
 from autotune.replay.load import Load
 from autotune.replay.metrics import Timing
 from autotune.replay.watch import EngineWatch
 from autotune.runner.log import EngineLog
 from autotune.runner.outcome import Aborted, Outcome
+from autotune.runner.processes import Processes
 from autotune.units import format_duration
+from autotune.workload import Request
 
 _TICK_S = 0.1
 _GRACE_S = 10
+_MEMORY_POINTS = 600
 # A start that neither logs nor computes for this many stall timeouts has hung, and so has any after two hours.
 _QUIET_START = 5
 _LONGEST_START_S = 2 * 3600
@@ -40,67 +43,91 @@ _TRANSPORT = ("host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-cert
 
 GiveUp = Callable[[Sequence[Timing]], str | None]
 """Given the requests that have ended, says why the pass should stop early."""
+Tick = Callable[[int, int], None]
+"""Called while a launch waits, with the requests done and their total. It may raise to end the wait."""
+
+
+def no_tick(done: int, total: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
-class Site:
-    """What all launches of a study share."""
-
+class Order:
+    command: ServeCommand
     floor: int
     stall_timeout: float
     secrets: Secrets = field(default_factory=dict, repr=False)
+    identity: str = field(default_factory=new_identity)
+    live: bool = False
+    """Whether to load the scheduler subclass."""
+    devices: str | None = None
 
 
-def _ignore(done: int, total: int) -> None:
-    pass
+@dataclass(frozen=True)
+class Status:
+    seconds: float = 0
+    start_s: float | None = None
+    """None until the engine is ready."""
+    facts: Facts | None = None
+    limits: Limits | None = None
+    """What the engine resolved, once the scheduler subclass has answered."""
+    memory: tuple[tuple[float, int], ...] = ()
+    available: int = 0
+    alive: bool = False
+    stopped: bool = False
+
+
+def farewells(command: ServeCommand, identity: str) -> list[list[str]]:
+    """What ends the launch's container, if it has one."""
+    return removal(command.executable, container_name(identity)) if command.container else []
 
 
 class Launch:
     """Entering starts the engine under the watchdog, and leaving ends its whole tree.
 
-    Methods raise `Aborted` when the engine is lost. While they wait they call `tick` with the requests done
-    and their total, and `tick` may raise to end the launch.
+    Methods raise `Aborted` when the engine is lost.
     """
 
-    def __init__(
-        self,
-        command: ServeCommand,
-        site: Site,
-        log_path: Path,
-        identity: str | None = None,
-        tick: Callable[[int, int], None] = _ignore,
-        live: LiveControl | None = None,
-    ) -> None:
-        self.live = live
-        self.command, self._site, self._log_path, self._tick = command, site, log_path, tick
-        self._identity = identity
+    def __init__(self, order: Order, log_path: Path, tick: Tick = no_tick) -> None:
+        self._order, self._log_path, self._tick = order, log_path, tick
+        self._command = command = on_devices(order.command, order.devices) if order.devices else order.command
+        self._live = LiveControl(log_path.with_suffix(".live")) if order.live else None
         self._port = _free_port()
-        self._scrub = Scrubber(site.secrets.values())
+        self._scrub = Scrubber(order.secrets.values())
         self._mark = 0
-        self._loaded = False
+        self._loaded = self._stopped = False
         keys = (*command.values("api-key"), command.env.get("VLLM_API_KEY", ""))
-        key = reveal(command, keys[0], site.secrets) or None
-        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}/v1", command.served_name, key)
-        self.facts = Facts()
-        self.start_s = 0.0
+        key = reveal(command, keys[0], order.secrets) or None
+        self._endpoint = Endpoint(f"http://127.0.0.1:{self._port}/v1", command.served_name, key)
+        self._facts: Facts | None = None
+        self._start_s: float | None = None
 
     def __enter__(self) -> Self:
-        command = self.command.without(*_TRANSPORT).with_settings({"host": "127.0.0.1", "port": self._port})
-        if self.live:
+        order, name = self._order, container_name(self._order.identity)
+        command = self._command.without(*_TRANSPORT).with_settings({"host": "127.0.0.1", "port": self._port})
+        if self._live:
             try:
-                command = self.live.install(command)
+                command = self._live.install(command)
             except OSError as error:
+                self._live.remove()
                 raise NotLive(f"autotune's scheduler could not be written ({error.strerror})") from None
-        secrets = self._site.secrets
-        argv = [reveal(command, word, secrets) for word in command.argv]
-        env = engine_environment({name: reveal(command, value, secrets) for name, value in command.env.items()})
+        if command.container:
+            command = as_trial(command, name, self._port)
+        argv = [reveal(command, word, order.secrets) for word in command.argv]
+        env = {variable: reveal(command, value, order.secrets) for variable, value in command.outer_env.items()}
         self._log = EngineLog(self._log_path, self._scrub)
-        self.began = time.monotonic()
-        self.guarded = Guarded(
-            argv, floor=self._site.floor, env=env, output=self._log.descriptor, identity=self._identity
+        self._began = time.monotonic()
+        self._guarded = Guarded(
+            argv,
+            floor=order.floor,
+            env=engine_environment(env),
+            output=self._log.descriptor,
+            identity=order.identity,
+            farewells=farewells(command, order.identity),
         )
+        self._processes = Processes(self._guarded, command, name)
         try:
-            self.guarded.__enter__()
+            self._guarded.__enter__()
         except OSError as error:
             raise InputError(f"Cannot run {argv[0]}: {error.strerror}.", "Name a working vLLM with --vllm.") from None
         finally:
@@ -108,43 +135,82 @@ class Launch:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
+        self.stop(hurry=bool(error))
+
+    def stop(self, hurry: bool) -> None:
         try:
-            self.guarded.stop(1 if error else _GRACE_S)
+            self._guarded.stop(1 if hurry else _GRACE_S)
         finally:
-            self.guarded.__exit__()
+            self._guarded.__exit__()
             self._log.finish()
-            if self.live:
-                self.live.remove()
+            self._stopped = True
+            if self._live:
+                self._live.remove()
 
     def wait_until_ready(self) -> None:
-        moved, lines, cpu_s = self.began, 0, 0.0
+        moved, lines, cpu_s = self._began, 0, 0.0
         while not self._is_ready():
-            self.check()
+            self._check()
             now = time.monotonic()
-            if now - moved > 1 and (self._log.lines > lines or self._cpu_s() > cpu_s + 0.05 * (now - moved)):
-                moved, lines, cpu_s = now, self._log.lines, self._cpu_s()
-            if now - moved > _QUIET_START * self._site.stall_timeout or now - self.began > _LONGEST_START_S:
-                self._abort(f"vLLM hung at start-up: it was not ready after {format_duration(now - self.began)}.")
-            self.guarded.wait(_TICK_S)
-        self.start_s = time.monotonic() - self.began
-        self.facts = read_facts(self._log.text())
+            if now - moved > 1 and (self._log.lines > lines or self._processes.cpu_s() > cpu_s + 0.05 * (now - moved)):
+                moved, lines, cpu_s = now, self._log.lines, self._processes.cpu_s()
+            if now - moved > _QUIET_START * self._order.stall_timeout or now - self._began > _LONGEST_START_S:
+                self._abort(f"vLLM hung at start-up: it was not ready after {format_duration(now - self._began)}.")
+            self._guarded.wait(_TICK_S)
+        self._start_s = time.monotonic() - self._began
+        self._facts = read_facts(self._log.text())
 
-    @property
-    def is_alive(self) -> bool:
-        return self.guarded.wait(0) is None
+    def status(self) -> Status:
+        now, points = time.monotonic(), self._guarded.memory()
+        stride = len(points) // _MEMORY_POINTS + 1
+        groups = (points[at : at + stride] for at in range(0, len(points), stride))
+        return Status(
+            seconds=now - self._began,
+            start_s=self._start_s,
+            facts=self._facts,
+            limits=self._live.launched if self._live else None,
+            memory=tuple((round(group[-1][0], 2), min(level for _, level in group)) for group in groups),
+            available=self._guarded.lowest(now),
+            alive=self._guarded.wait(0) is None,
+            stopped=self._stopped,
+        )
 
-    def serves(self, command: ServeCommand) -> bool:
-        return command.key == self.command.key or bool(self.live and self.live.limits_for(command))
+    def context(self) -> int | None:
+        return self._endpoint.context()
+
+    def count(self, requests: Sequence[Request], output_tokens: int | None) -> list[Slot]:
+        return make_slots(requests, self._endpoint, output_tokens, self._check)
 
     def act_as(self, command: ServeCommand) -> None:
         """Lowers or restores the engine's limits to those of a command that it serves."""
-        if self.live and (limits := self.live.limits_for(command)):
+        if self._live and (limits := limits_for(command, self._order.command, self._live.launched)):
             self._wait_until_idle()
-            if self.live.order(limits):
-                probe = {"model": self.endpoint.model, "prompt": "Hi", "max_tokens": 1}
-                self.endpoint.fetch("/v1/completions", probe, timeout=self._site.stall_timeout)
+            if self._live.order(limits):
+                probe = {"model": self._endpoint.model, "prompt": "Hi", "max_tokens": 1}
+                self._endpoint.fetch("/v1/completions", probe, timeout=self._order.stall_timeout)
                 self._require_life()
-                self.live.verify()
+                self._live.verify()
+
+    def answers(self, calls: Sequence[Call], in_flight: int) -> list[Answer]:
+        """Raises `NoAnswer` if the engine is well, but gives no log-probabilities."""
+        self._wait_until_idle()
+        self._mark = self._log.lines
+        seen, moved, looked = None, time.monotonic(), 0.0
+
+        def tick(done: int, total: int) -> None:
+            nonlocal seen, moved, looked
+            self._check(done, total)
+            if (now := time.monotonic()) > looked + 1:
+                progress, looked = (done, self._endpoint.counters()), now
+                seen, moved = progress, moved if progress == seen else now
+            if now - moved > self._order.stall_timeout:
+                self._stalled()
+
+        try:
+            return ask(self._endpoint, calls, in_flight, tick)
+        except NoAnswer:
+            self._require_health()
+            raise
 
     def measure(
         self, calls: Sequence[Call], load: Load, limit_s: float | None = None, give_up: GiveUp | None = None
@@ -153,48 +219,48 @@ class Launch:
         self._wait_until_idle()
         self._loaded |= len(calls) > 1
         began, self._mark = time.monotonic(), self._log.lines
-        watch, stalled, stopped, judged = EngineWatch(self.endpoint), False, None, began
+        watch, stalled, stopped, judged = EngineWatch(self._endpoint), False, None, began
         with (
-            GpuWatch(self.command.env.get("CUDA_VISIBLE_DEVICES")) as gpus,
-            Replay(self.endpoint, calls, load, running_usage=limit_s is not None) as replay,
+            GpuWatch(visible_devices(self._command)) as gpus,
+            Replay(self._endpoint, calls, load, running_usage=limit_s is not None) as replay,
         ):
             while not replay.wait(_TICK_S) and not replay.first_error and not stalled and not stopped:
-                self.check(replay.done, len(calls))
-                stalled = watch.quiet_for(replay) > self._site.stall_timeout
+                self._check(replay.done, len(calls))
+                stalled = watch.quiet_for(replay) > self._order.stall_timeout
                 if give_up and time.monotonic() - judged > 1:
                     stopped, judged = give_up(replay.finished()), time.monotonic()
                 if limit_s is not None and time.monotonic() - began > limit_s:
                     break
         if stalled:
-            self._abort(f"The engine stalled: no progress for {format_duration(self._site.stall_timeout)}.")
+            self._stalled()
         result, reason = replay.result(), None
         if failure := replay.first_error:
             self._require_health()
             reason = self._scrub(f"The request from line {failure.line} failed: {failure.error}").rstrip(".") + "."
         # A trip just as the last answer arrives still condemns the pass.
         self._require_life()
-        if self.live:
-            self.live.verify()
+        if self._live:
+            self._live.verify()
         steady = result.metrics.steady_tokens_per_s
         return Outcome(
             "failed" if reason else "stopped" if stopped else "complete",
             reason or stopped,
             metrics=replace(result.metrics, output_tokens_per_s=steady) if steady else result.metrics,
             engine=watch.use(),
-            gpu=gpus.use(self.guarded.pids()),
-            lowest_memory=self.guarded.lowest(began),
+            gpu=gpus.use(self._processes.pids()),
+            lowest_memory=self._guarded.lowest(began),
             timings=result.timings,
         )
 
-    def check(self, done: int = 0, total: int = 0) -> None:
+    def _check(self, done: int = 0, total: int = 0) -> None:
         self._require_life()
         self._tick(done, total)
 
     def _require_life(self, patience: float = 0) -> None:
-        if not (ending := self.guarded.wait(patience)):
+        if not (ending := self._guarded.wait(patience)):
             return
         if ending.cause == "tripped":
-            self._raise(Outcome("unsafe", ending.reason, out_of_memory=True))
+            self._raise(Outcome("unsafe", ending.reason, out_of_memory=True), "host memory")
         if ending.cause == "lost":
             self._raise(Outcome("interrupted", ending.reason), "lost")
         self._log.finish()
@@ -203,56 +269,44 @@ class Launch:
     def _require_health(self) -> None:
         """Requests fail a moment before it is known that the guard tripped or the engine died."""
         self._require_life(0.3)
-        if self.endpoint.fetch("/health")[0] != 200:
+        if self._endpoint.fetch("/health")[0] != 200:
             self._require_life(8)
             self._blame_log(None)
-        if explain(self._log.text(self._mark), self.command, None).kind == "memory":
+        if explain(self._log.text(self._mark), self._command, None).out_of_memory:
             self._blame_log(None)
 
     def _blame_log(self, status: int | None) -> NoReturn:
         log = self._log.text(self._mark)
-        failure = explain(log, self.command, status)
-        memory = failure.kind == "memory"
+        failure = explain(log, self._command, status)
+        memory = failure.out_of_memory
         # The name is in every such launch's log, but only a fault in the subclass puts it in an error.
-        if self.live and not memory and re.search(rf"{MODULE}\.py|(rror|unrecognized).*({MODULE}|scheduler.cls)", log):
+        if self._live and not memory and re.search(rf"{MODULE}\.py|(rror|unrecognized).*({MODULE}|scheduler.cls)", log):
             raise NotLive(f"the engine failed with autotune's scheduler: {failure.cause.rstrip('.')}")
         outcome = Outcome("unsafe" if memory else "failed", failure.cause, out_of_memory=memory, bound=failure.bound)
         self._raise(outcome, failure.kind)
 
+    def _stalled(self) -> NoReturn:
+        self._abort(f"The engine stalled: no progress for {format_duration(self._order.stall_timeout)}.")
+
     def _abort(self, reason: str) -> NoReturn:
         self._require_life()
-        if explain(self._log.text(self._mark), self.command, None).kind == "memory":
+        if explain(self._log.text(self._mark), self._command, None).out_of_memory:
             self._blame_log(None)
         self._raise(Outcome("failed", reason))
 
     def _raise(self, outcome: Outcome, kind: str = "other") -> NoReturn:
-        lowest = self.guarded.lowest(self.began)
+        lowest = self._guarded.lowest(self._began)
         raise Aborted(replace(outcome, at_start=not self._loaded, lowest_memory=lowest), kind)
 
     def _is_ready(self) -> bool:
         # Nothing is sent to the port until one of our own processes listens on it.
-        return self._owns_port() and self.endpoint.fetch("/health", timeout=1)[0] == 200
-
-    def _owns_port(self) -> bool:
-        for pid in self.guarded.pids():
-            with contextlib.suppress(psutil.Error):
-                sockets = psutil.Process(pid).net_connections("tcp")
-                if any(each.status == "LISTEN" and each.laddr.port == self._port for each in sockets):
-                    return True
-        return False
-
-    def _cpu_s(self) -> float:
-        total = 0.0
-        for pid in self.guarded.pids():
-            with contextlib.suppress(psutil.Error):
-                total += sum(psutil.Process(pid).cpu_times()[:4])
-        return total
+        return self._processes.own_port(self._port) and self._endpoint.fetch("/health", timeout=1)[0] == 200
 
     def _wait_until_idle(self) -> None:
         """The engine drops cut-off requests a little after their connections close."""
-        deadline = time.monotonic() + self._site.stall_timeout
-        while (counters := self.endpoint.counters()) and counters.running + counters.waiting:
-            self.check()
+        deadline = time.monotonic() + self._order.stall_timeout
+        while (counters := self._endpoint.counters()) and counters.running + counters.waiting:
+            self._check()
             if time.monotonic() > deadline:
                 self._abort("The engine stalled: it never dropped the requests of the pass before.")
             time.sleep(_TICK_S)

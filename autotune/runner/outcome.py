@@ -1,10 +1,12 @@
 """How a measurement ended."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from autotune.engine.logs import Bound
 from autotune.guard.gpu import GpuUse
+from autotune.replay.answers import Drift
 from autotune.replay.metrics import Metrics, Timing
 from autotune.replay.watch import EngineUse
 
@@ -24,9 +26,14 @@ class Outcome:
     lowest_memory: int | None = None
     out_of_memory: bool = False
     bound: Bound | None = None
-    timings: tuple[Timing, ...] = ()
+    timings: Sequence[Timing] = ()
+    drift: Drift | None = None
+    suspect: Literal["neighbour", "node"] | None = None
+    """What interrupted it, if the settings themselves may have been the cause."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.timings, list):  # As it comes from JSON.
+            object.__setattr__(self, "timings", tuple(self.timings))
         if (self.state == "complete") != (self.reason is None) or (self.reason is None and not self.metrics):
             raise ValueError("A complete outcome has metrics, and any other has a reason.")
 
@@ -41,3 +48,6 @@ class Aborted(Exception):
         super().__init__(outcome.reason)
         self.outcome = outcome
         self.kind = kind
+
+    def __reduce__(self) -> tuple[type["Aborted"], tuple[Outcome, str]]:
+        return Aborted, (self.outcome, self.kind)

@@ -1,1 +1,1 @@
-"""The study file. This is the only code with SQL."""
+"""The database of studies. This is the only code with SQL."""

@@ -22,18 +22,17 @@ def hold(path: Path, name: str) -> Iterator[None]:
         try:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
         except (BlockingIOError, PermissionError):
-            raise InputError(
-                f"The study {name} is already running, in process {holder(path)}.",
-                "Follow it with `autotune show`, or end it with `autotune stop`.",
-            ) from None
-        sign(path, os.getpid())
+            raise already_running(name, holder(path)) from None
+        with path.open("r+") as signed:
+            signed.write(f"{os.getpid():<12}")
         yield
 
 
-def sign(path: Path, pid: int) -> None:
-    """Names the holder, which changes when a child inherits the lock."""
-    with path.open("r+") as file:
-        file.write(f"{pid:<12}")
+def already_running(name: str, process: object) -> InputError:
+    return InputError(
+        f"The study {name} is already running, in process {process}.",
+        "Follow it with `autotune show`, or end it with `autotune stop`.",
+    )
 
 
 def holder(path: Path) -> int | None:

@@ -60,3 +60,7 @@ class LaunchRecord:
     """Seconds since the start, and the lowest available bytes."""
     ended: bool = False
     reason: str | None = None
+    seat: str = ""
+    """Where it ran, if the study had several places."""
+    node: str = ""
+    """The host name of a Ray node, whose boot id this launch has."""

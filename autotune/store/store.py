@@ -3,9 +3,8 @@
 import contextlib
 import hashlib
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,10 +17,12 @@ from autotune.replay.metrics import Timing
 from autotune.store import lock, tables
 from autotune.store.database import Database
 from autotune.store.records import Check, LaunchRecord, Trial
+from autotune.store.timings import Owner, StoredTimings, TimingReader
 
 T = TypeVar("T")
 Measured = TypeVar("Measured", Trial, Check)
 Json = dict[str, Any]
+_READ_AT_ONCE = 200
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -59,9 +60,9 @@ def study_specs(database: Database) -> dict[str, Json]:
 def find_study(database: Database, name: str | None) -> "Store":
     names = list(study_specs(database))
     if not names:
-        raise InputError(f"There is no study in {database.path}.", "Run `autotune study` first.")
+        raise InputError(f"There is no study in {database}.", "Run `autotune study` first.")
     if name is not None and name not in names:
-        raise InputError(f"{database.path} has no study named {name!r}.", f"It has: {', '.join(names)}.")
+        raise InputError(f"{database} has no study named {name!r}.", f"It has: {', '.join(names)}.")
     return Store(database, name or names[-1])
 
 
@@ -83,11 +84,13 @@ class Store:
         with contextlib.ExitStack() as stack:
             with self.database.explained():
                 stack.enter_context(lock.hold(self.file("lock"), self.name))
+                stack.enter_context(self.database.claim(self.name))
             yield
 
     def runner(self) -> int | None:
-        """The id of the process that runs the study now."""
-        return lock.holder(self.file("lock"))
+        """The id of the process that runs the study now, on any host."""
+        here = lock.holder(self.file("lock"))
+        return self.database.claimant(self.name) if here is None else here
 
     def runs_here(self) -> bool:
         """Whether the runner's id means that process here, and not some other on this host."""
@@ -147,21 +150,20 @@ class Store:
                 ).all()
                 for table in (tables.launches, tables.trials, tables.checks)
             )
-            table = tables.requests
-            columns = [table.c.owner, table.c.number, *(table.c[field.name] for field in fields(Timing))]
-            rows = connection.execute(
-                sa.select(*columns).where(table.c.study_id == study.id).order_by(*table.primary_key)
-            ).all()
-        timings: dict[tuple[str, int], list[Timing]] = defaultdict(list)
-        for owner, number, *values in rows:
-            timings[owner, number].append(Timing(*values))
+        reader = TimingReader(self.database, study.id)
+        if small := len(trials) <= _READ_AT_ONCE:
+            reader.read_all()
+
+        def timings(*owner: *Owner) -> Sequence[Timing]:
+            return tuple(reader.of(owner)) if small else StoredTimings(reader, owner)
+
         return Contents(
             study.spec,
             study.setup,
             study.activity,
             [from_json(LaunchRecord, record) for record in launches],
-            [_timed(from_json(Trial, record), timings["trial", n]) for n, record in enumerate(trials)],
-            [_timed(from_json(Check, record), timings["check", n]) for n, record in enumerate(checks)],
+            [_timed(from_json(Trial, record), timings("trial", n)) for n, record in enumerate(trials)],
+            [_timed(from_json(Check, record), timings("check", n)) for n, record in enumerate(checks)],
         )
 
     def _update(self, connection: sa.Connection, **values: object) -> bool:
@@ -170,7 +172,7 @@ class Store:
 
 
 def _timed(record: Measured, timings: Sequence[Timing]) -> Measured:
-    return replace(record, outcome=replace(record.outcome, timings=tuple(timings)))
+    return replace(record, outcome=replace(record.outcome, timings=timings))
 
 
 def _insert(
@@ -184,8 +186,15 @@ def _insert(
     key = {"study_id": study, "number": number}
     connection.execute(table.insert().values(**key, record=to_json(_timed(record, ())), **columns))
     owner = "trial" if isinstance(record, Trial) else "check"
+    # A server's error may hold a NUL, which PostgreSQL's text cannot.
     rows = [
-        {**key, "owner": owner, "position": position, **asdict(timing)}
+        {
+            **key,
+            "owner": owner,
+            "position": position,
+            **asdict(timing),
+            "error": timing.error and timing.error.replace("\0", ""),
+        }
         for position, timing in enumerate(record.outcome.timings)
     ]
     if rows:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.engine.command import ServeCommand, describe_settings
+from autotune.engine.devices import VISIBLE, on_devices
 from autotune.engine.flags import Catalogue
 from autotune.engine.installation import carried_variables
 from autotune.engine.parse import parse_command
@@ -44,11 +45,18 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
                 "Use letters, digits and underscores for its name, and text for its value.",
             )
     env |= written.env
+    if options.vllm and written.container:
+        warnings.append("--vllm is ignored, because the engine is the one in the image.")
+    elif options.vllm:
+        written = replace(written, executable=str(options.vllm))
+    written = replace(written, env=env)
     if options.gpus is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_list(options))
-    written = replace(written, env=env, executable=str(options.vllm or written.executable))
-    command, secrets = hide_secrets(replace(written, env={**carried_variables(), **env}))
-    return Given(replace(command, env={name: command.env[name] for name in env}), command, secrets, warnings)
+        written = on_devices(written, ",".join(gpu_list(options)))
+    # A container inherits nothing, and on a cluster Ray chooses the GPUs.
+    carried = {} if written.container else carried_variables()
+    carried = {name: value for name, value in carried.items() if not (options.ray and name == VISIBLE)}
+    command, secrets = hide_secrets(replace(written, env=carried | written.env))
+    return Given(replace(command, env={name: command.env[name] for name in written.env}), command, secrets, warnings)
 
 
 def gpu_list(options: Options) -> list[str]:
@@ -59,10 +67,18 @@ def gpu_list(options: Options) -> list[str]:
     return names
 
 
+def require_own_share(command: ServeCommand, accountant: Accountant) -> None:
+    """A launch that may not fit is tried under the watchdog, but never beside another."""
+    budget, machine = accountant.budget(command), accountant.machine
+    if machine.launches > 1 and machine.unified and budget and (excess := budget.too_much()):
+        raise InputError(f"{machine.launches} launches do not fit side by side. {excess}", "Lower --parallel.")
+
+
 def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | None) -> tuple[ServeCommand, list[str]]:
     """The nearest safe command, and a sentence for each change that the user should know of."""
     budget, changes = accountant.budget(command), []
     if budget and budget.weights is not None and budget.least > budget.room:
+        require_own_share(command, accountant)
         raise InputError(
             f"The model cannot fit: its weights and one request of the full context need "
             f"{format_size(budget.least)} of {budget.pool}, and there is room for {format_size(budget.room)}.",
@@ -70,6 +86,7 @@ def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | 
         )
     cap = accountant.safe_cap(command)
     safe = command.with_settings(cap if flags is None or cap.keys() <= flags.keys() else {})
+    require_own_share(safe, accountant)
     changed, after = describe_settings(safe.changes_from(command)), accountant.budget(safe)
     if after and (remaining := after.too_much()):
         lowered = f" The baseline has {changed}, the least that can start." if changed else ""
@@ -84,5 +101,7 @@ def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | 
             if excess
             else "The engine's memory is host RAM, so it needs a cap."
         )
+        if (launches := accountant.machine.launches) > 1:
+            why += f" {launches} launches share the host's memory."
         changes.append(f"{why} The baseline is the nearest safe command, with {changed}.")
     return safe.with_env({"MAX_JOBS": str(accountant.compiler_jobs(safe))}), changes

@@ -1,76 +1,117 @@
-"""Runs a study's launches, and writes down each step before it is taken."""
+"""Runs a study's launches on one seat, and writes down each step before it is taken."""
 
 import contextlib
-import shutil
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Self
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Concatenate
 
 from autotune.engine.command import ServeCommand, describe_settings
-from autotune.engine.live import LiveControl
+from autotune.engine.devices import visible_devices
+from autotune.engine.live import limits_for
+from autotune.engine.secrets import Secrets
 from autotune.errors import AutotuneError, InputError
-from autotune.guard.guarded import boot_id, end_leftovers, new_identity
-from autotune.guard.settle import Footprint, settle
+from autotune.guard.budget import Accountant
+from autotune.guard.settle import Footprint, look, settle
 from autotune.replay.calls import Call
 from autotune.replay.load import Load
-from autotune.runner.launch import GiveUp, Launch, Site
+from autotune.runner.launch import GiveUp, Launch, Order
 from autotune.runner.outcome import Aborted, Outcome
+from autotune.runner.seat import P, Seat, T
 from autotune.store.records import Check, LaunchRecord, Trial
+from autotune.study.clock import Clock
+from autotune.study.crew import Crew
 from autotune.study.listener import Listener
+from autotune.study.neighbours import Neighbours
+from autotune.study.placement import Placement
 from autotune.study.record import Record
-from autotune.study.work import Work
+from autotune.study.work import Work, warm_up
 
 Attempt = Trial | Check
-_MEMORY_POINTS = 600
 
 
 class OutOfTime(Exception):
     pass
 
 
+@dataclass
+class Shop:
+    """What all benches of a run share."""
+
+    record: Record
+    listener: Listener
+    placement: Placement
+    accountant: Accountant
+    secrets: Secrets = field(repr=False)
+    work: Work | None = None
+    deadline: float | None = None
+    crew: Crew = field(default_factory=Crew)
+    hosts: dict[str, Neighbours] = field(default_factory=lambda: defaultdict(Neighbours))
+    activities: dict[str, str] = field(default_factory=dict)
+
+
 class Bench:
     """Holds at most one running engine, which serves attempts for as long as they share its command."""
 
-    def __init__(self, record: Record, site: Site, listener: Listener) -> None:
-        self.record, self._site, self._listener = record, site, listener
-        self.work: Work | None = None
-        self.deadline: float | None = None
-        self.launch: Launch | None = None
+    def __init__(self, shop: Shop, seat: Seat) -> None:
+        self.shop, self.record, self.seat = shop, shop.record, seat
+        self.order: Order | None = None
+        """That of the running engine."""
+        self.number: int | None = None
         self.steps: list[tuple[float, int]] = [(0, 0)]
         """The running engine's loads so far, each with the lowest available memory."""
-        self._stack = contextlib.ExitStack()
+        self.neighbours = shop.hosts[shop.placement.seats[seat].boot_id]
         self._footprint: Footprint | None = None
-        self._activity = ""
         self._watchdogs_lost = 0
+        self._retired = False
 
-    def __enter__(self) -> Self:
-        return self
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """An error ends the engine. Its entry stays open, so that `reconcile` records what was cut short."""
+        try:
+            yield
+        except BaseException:
+            if self.order:
+                with self.shop.crew.waiting():
+                    self.seat.stop(hurry=True)
+                with contextlib.suppress(AutotuneError):
+                    self.record.store.save(launch=self._progress())
+                self.order = None
+            raise
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            self.close()
-            return
-        # The entry stays open, so that `reconcile` records what was cut short.
-        with contextlib.suppress(AutotuneError), self._stack:
-            if self.launch:
-                self.launch.guarded.stop(1)
-                self.record.store.save(launch=self._progress())
+    def has_seat(self) -> bool:
+        """Takes another seat if its own was lost. False if there is none."""
+        if not self.seat.alive and not self._retired:
+            self.doing("")
+            if seat := self.shop.placement.substitute(self.seat):
+                self.seat, self._footprint = seat, None
+                self.neighbours = self.shop.hosts[self.shop.placement.seats[seat].boot_id]
+            self._retired = seat is None
+        return self.seat.alive
 
     def serves(self, command: ServeCommand) -> bool:
         """Whether the running engine is this command's, or can act as it."""
-        return self.launch is not None and self.launch.serves(command)
+        if self.order is None or self.number is None:
+            return False
+        host, limits = self.order.command, self.record.launches[self.number].limits
+        return command.key == host.key or bool(limits_for(command, host, limits))
 
-    def start(self, attempt: Attempt, live: bool) -> None:
+    def start(self, attempt: Attempt, live: bool, alone: bool = False) -> None:
         """Replaces the running engine with a ready one for the attempt. Raises `Aborted`."""
         try:
-            self._start(attempt, live)
+            self._start(attempt, live, alone)
         except Aborted as abort:
             if abort.kind != "transient":
                 raise
-            self._listener.note(f"{abort.outcome.reason} The settings are not at fault, so it is tried again.")
+            self.shop.listener.note(f"{abort.outcome.reason} The settings are not at fault, so it is tried again.")
             self.close(abort.outcome.reason)
-            self._start(attempt, live)
+            self._start(attempt, live, alone)
+
+    def call(self, job: Callable[Concatenate[Launch, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.shop.crew.waiting():
+            return self.seat.call(job, *args, **kwargs)
 
     def measure(
         self,
@@ -80,136 +121,138 @@ class Bench:
         limit_s: float | None = None,
         give_up: GiveUp | None = None,
     ) -> Outcome:
-        launch = self.launch
-        assert launch
-        self.doing(f"{_title(attempt)}: {load}", attempt)
-        launch.act_as(attempt.command)
-        outcome = launch.measure(calls, load, limit_s, give_up)
+        self.doing(f"{_title(attempt, numbered=not self.seat.name)}: {load}", attempt)
+        self.call(Launch.act_as, attempt.command)
+        outcome = self.call(Launch.measure, calls, load, limit_s, give_up)
         if load.level > self.steps[-1][0]:
             self.steps.append((load.level, outcome.lowest_memory or 0))
         return outcome
 
     def finish(self, *results: Attempt) -> None:
         """Stores results together with the running launch, which then owes nothing."""
-        self.record.add(*results, launch=replace(self._progress(), attempt=None) if self.launch else None)
+        self.record.add(*results, launch=replace(self._progress(), attempt=None) if self.order else None)
         for result in results:
-            self._listener.result(self.record, self.record.trials[-1] if isinstance(result, Trial) else result)
+            self.shop.listener.result(self.record, self.record.trials[-1] if isinstance(result, Trial) else result)
 
     def lose(self, attempt: Attempt, abort: Aborted) -> None:
         """Stores the attempt that the engine did not survive. Raises if the study cannot go on."""
-        number, reason = self.number, str(abort.outcome.reason)
-        log = self.record.store.log_path(len(self.record.launches) - 1)
+        outcome, reason = abort.outcome, str(abort.outcome.reason)
+        if self.number is None:
+            self.shop.listener.warn(reason)
+            self.close()
+            return
         if abort.kind == "input" and isinstance(attempt, Trial) and attempt.baseline:
+            log = self.record.store.log_path(self.number)
             self.close(reason)
             raise InputError(reason, f"Correct the command. The engine's log is {log}.") from None
         self._watchdogs_lost += abort.kind == "lost"
         if self._watchdogs_lost > 2:
             raise AutotuneError("The watchdog keeps dying, and no trial runs without it.", "Find what kills it.")
-        self.finish(replace(attempt, outcome=abort.outcome, launch=number))
+        if abort.kind == "host memory" and self.neighbours.had_company(self.seat.name):
+            reason = "The host ran short of memory while other launches ran, so this is tried again alone."
+            outcome = Outcome("interrupted", reason, lowest_memory=outcome.lowest_memory, suspect="neighbour")
+        elif outcome.suspect == "node" and self.record.suspects(attempt.command, "node"):
+            outcome = Outcome("unsafe", f"{reason[:-1]}, the second such loss under these settings.", at_start=True)
+        elif outcome.suspect == "node":
+            outcome = replace(outcome, reason=f"{reason[:-1]}, so this is tried once more.")
+        self.finish(replace(attempt, outcome=outcome, launch=self.number))
         self.close(reason)
 
     def close(self, reason: str | None = None) -> None:
-        if launch := self.launch:
+        if self.order:
             self.doing("Stopping the engine")
-            if reason:
-                launch.guarded.stop(1)
-            self._stack.close()
+            with self.shop.crew.waiting():
+                self.seat.stop(hurry=bool(reason))
             entry = replace(self._progress(), attempt=None, ended=True, reason=reason)
             if self._footprint:
-                self._footprint = replace(self._footprint, lowest=launch.guarded.lowest(launch.began))
-            self.launch = None
+                lowest = min((level for _, level in entry.memory), default=self._footprint.available)
+                if (machine := self.shop.accountant.machine).launches > 1:
+                    # What the neighbours took need not come back before the next launch.
+                    lowest = max(lowest, self._footprint.available - int(0.8 * machine.room(entry.floor)))
+                self._footprint = replace(self._footprint, lowest=lowest)
+            self.order = self.number = None
             self.record.add(launch=entry)
-
-    @property
-    def number(self) -> int | None:
-        return len(self.record.launches) - 1 if self.launch else None
+        self.neighbours.leave(self.seat.name)
 
     def doing(self, activity: str, attempt: Attempt | None = None) -> None:
+        """An empty activity says that the bench has nothing more to do."""
         if attempt:
             self.record.add(launch=replace(self._progress(), attempt=attempt))
-        if activity != self._activity:
-            self._activity = activity
-            self.record.store.save_activity(activity)
-        self._listener.activity(activity)
+        activities = self.shop.activities
+        if activity != activities.get(self.seat.name):
+            activities[self.seat.name] = activity
+            texts = (f"{seat}: {text}" if seat else text for seat, text in activities.items() if text)
+            self.record.store.save_activity("; ".join(texts))
+        self.shop.listener.activity(activity, seat=self.seat.name)
 
-    def _start(self, attempt: Attempt, live: bool) -> None:
+    def _start(self, attempt: Attempt, live: bool, alone: bool) -> None:
         self.close()
-        record, command = self.record, attempt.command
-        available, gpus = settle(self._footprint, self._site.floor, command.env.get("CUDA_VISIBLE_DEVICES"), self._wait)
+        record, seat, command, spec = self.record, self.seat, attempt.command, self.record.spec
+        while reason := self.neighbours.admit(seat.name, alone, self._gap_s()):
+            self._wait(reason)
+        devices = seat.devices or visible_devices(command)
+        available, gpus = settle(self._footprint, spec.floor, lambda: seat.run(look, devices), self._wait)
         self._footprint = Footprint(available, available, gpus)
+        order = Order(command, spec.floor, spec.stall_timeout, self.shop.secrets, live=live, devices=seat.devices)
+        found = self.shop.placement.seats[seat]
         entry = LaunchRecord(
             number=len(record.launches),
             command=command,
             purpose="search" if isinstance(attempt, Trial) else "confirmation",
-            boot_id=boot_id(),
-            identity=new_identity(),
-            floor=self._site.floor,
+            boot_id=found.boot_id,
+            identity=order.identity,
+            floor=spec.floor,
             started=time.time(),
             attempt=replace(attempt, outcome=replace(attempt.outcome, at_start=True)),
+            seat=seat.name,
+            node=found.host if self.shop.placement.remote else "",
         )
         record.add(launch=entry)
-        what = describe_settings(command.changes_from(record.spec.baseline)) or "the baseline"
-        self.doing(f"Launching {what}")
-        log = record.store.log_path(entry.number)
-        control = LiveControl(log.with_suffix(".live"), command) if live else None
-        launch = Launch(command, self._site, log, entry.identity, self._tick, control)
-        self.launch = self._stack.enter_context(launch)
-        launch.wait_until_ready()
-        if self.work:
+        self.doing(f"Launching {describe_settings(command.changes_from(spec.baseline)) or 'the baseline'}")
+        try:
+            with self.shop.crew.waiting():
+                seat.open(order, record.store.log_path(entry.number), self._tick)
+        except Exception:
+            record.add(launch=replace(entry, attempt=None, ended=True))
+            raise
+        self.order, self.number = order, entry.number
+        self.call(Launch.wait_until_ready)
+        self.neighbours.ready(seat.name)
+        record.add(launch=self._progress())
+        if self.shop.work:
             self.doing("Warming up")
-            self.work.warm_up(launch, record.load_of(attempt.load))
-        self.steps = [(0, launch.guarded.lowest(time.monotonic()))]
+            self.call(warm_up, self.shop.work.warm_ups(record.load_of(attempt.load)))
+        self.steps = [(0, seat.status.available)]
+
+    def _gap_s(self) -> float:
+        """In host RAM vLLM sizes its cache by what is free, which a neighbour's start would change."""
+        machine = self.shop.accountant.machine
+        return math.inf if machine.unified else Clock(self.record).launch_s() / (2 * machine.launches)
 
     def _progress(self) -> LaunchRecord:
-        entry, launch = self.record.launches[-1], self.launch
-        if launch is None:
-            return entry
-        points = launch.guarded.memory()
-        stride = len(points) // _MEMORY_POINTS + 1
-        groups = (points[at : at + stride] for at in range(0, len(points), stride))
+        assert self.number is not None
+        entry, now = self.record.launches[self.number], self.seat.status
+        limits = now.limits or entry.limits
         return replace(
-            entry,
-            seconds=time.monotonic() - launch.began,
-            start_s=launch.start_s or None,
-            facts=launch.facts,
-            limits=(launch.live and launch.live.launched) or entry.limits,
-            memory=tuple((round(group[-1][0], 2), min(level for _, level in group)) for group in groups),
+            entry, seconds=now.seconds, start_s=now.start_s, facts=now.facts, limits=limits, memory=now.memory
         )
 
     def _wait(self, reason: str) -> None:
-        if not self._activity.startswith("Waiting"):
+        if not self.shop.activities.get(self.seat.name, "").startswith("Waiting"):
             self.doing(f"Waiting, because {reason}")
         self._tick(0, 0)
+        with self.shop.crew.waiting():
+            time.sleep(0.1)
 
     def _tick(self, done: int, total: int) -> None:
-        self._listener.activity(self._activity, done, total)
-        if self.deadline is not None and time.monotonic() > self.deadline:
+        self.shop.listener.activity(self.shop.activities[self.seat.name], done, total, self.seat.name)
+        self.shop.crew.check()
+        if self.shop.deadline is not None and time.monotonic() > self.shop.deadline:
             raise OutOfTime
 
 
-def _title(attempt: Attempt) -> str:
+def _title(attempt: Attempt, numbered: bool) -> str:
+    """Trials that run side by side get their numbers as they end."""
     if isinstance(attempt, Trial):
-        return f"Trial {attempt.number}"
+        return f"Trial {attempt.number}" if numbered else "Trial"
     return "Burst" if attempt.kind == "burst" else f"Confirmation round {attempt.round + 1}"
-
-
-def reconcile(record: Record, reason: str) -> list[Attempt]:
-    """Closes the launches that a run left open, and returns what they were attempting."""
-    closed: list[Attempt] = []
-    for entry in [launch for launch in record.launches if not launch.ended]:
-        shutil.rmtree(record.store.log_path(entry.number).with_suffix(".live"), ignore_errors=True)
-        attempt, outcome = entry.attempt, Outcome("interrupted", reason)
-        if entry.boot_id == boot_id():
-            end_leftovers(entry.identity)
-        else:
-            stored: list[Attempt] = [*record.trials, *record.checks]
-            served = [each for each in stored if each.launch == entry.number]
-            attempt = attempt or (served[-1] if served else None)
-            rebooted = "The machine rebooted during this launch, which may have frozen it; --retry tries it again."
-            outcome = Outcome("unsafe", rebooted, at_start=bool(attempt and attempt.outcome.at_start))
-        # An interrupted check says nothing, and is simply made again.
-        worth_keeping = attempt and (isinstance(attempt, Trial) or outcome.state == "unsafe")
-        results = [replace(attempt, outcome=outcome, launch=entry.number)] if attempt and worth_keeping else []
-        record.add(*results, launch=replace(entry, attempt=None, ended=True, reason=outcome.reason))
-        closed += [record.trials[-1] if isinstance(each, Trial) else each for each in results]
-    return closed

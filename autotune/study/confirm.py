@@ -10,13 +10,13 @@ from autotune.runner.outcome import Aborted
 from autotune.store.records import Check
 from autotune.study.bench import Bench
 from autotune.study.clock import Clock
-from autotune.study.listener import Listener
 
 _FINALISTS = 5
 
 
-def confirm(bench: Bench, listener: Listener) -> None:
+def confirm(bench: Bench) -> None:
     record, clock = bench.record, Clock(bench.record)
+    listener, deadline = bench.shop.listener, bench.shop.deadline
 
     def fits(checks: Sequence[Check], times: int = 1) -> bool:
         if checks[0].kind == "burst":
@@ -24,9 +24,9 @@ def confirm(bench: Bench, listener: Listener) -> None:
         else:
             cost = len({check.command.key for check in checks}) * clock.launch_s()
             cost += sum(clock.pass_s(check.load, check.command.number(SEQS)) for check in checks)
-        return bench.deadline is None or time.monotonic() + times * cost < bench.deadline
+        return deadline is None or time.monotonic() + times * cost < deadline
 
-    while (verdict := record.verdict()) and len(verdict.rejected) < _FINALISTS:
+    while bench.has_seat() and (verdict := record.verdict()) and len(verdict.rejected) < _FINALISTS:
         todo, extra, rounds = verdict.todo, verdict.second_look, verdict.contest.rounds
         # A second look counts only when it is whole, and must leave time for a burst.
         if extra and fits(extra, 2 * rounds - extra[0].round + 1):
@@ -47,7 +47,8 @@ def confirm(bench: Bench, listener: Listener) -> None:
 
 def _measure(bench: Bench, checks: Sequence[Check], burst_s: float) -> None:
     """Stores a round only when it is whole, since halves measured hours apart are no pair."""
-    assert bench.work
+    work = bench.shop.work
+    assert work
     done = []
     for check in checks:
         try:
@@ -55,10 +56,10 @@ def _measure(bench: Bench, checks: Sequence[Check], burst_s: float) -> None:
                 bench.start(check, live=False)
             if check.kind == "burst":
                 outcome = bench.measure(
-                    check, bench.work.burst(int(check.load)), Load("concurrency", check.load), limit_s=burst_s
+                    check, work.burst(int(check.load)), Load("concurrency", check.load), limit_s=burst_s
                 )
             else:
-                outcome = bench.measure(check, bench.work.confirmation, bench.record.load_of(check.load))
+                outcome = bench.measure(check, work.confirmation, bench.record.load_of(check.load))
         except Aborted as abort:
             bench.lose(check, abort)
             return

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autotune.engine.command import ServeCommand
+from autotune.engine.devices import visible_devices
 from autotune.engine.flags import problem_with
 from autotune.engine.installation import Installation, inspect_installation
 from autotune.engine.model import ModelShape, read_model
@@ -37,7 +38,7 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     installation = _installation(command, options, found, tell)
     if machine is None:
         version = installation.version if installation else ""
-        machine = this_machine(version, command.env.get("CUDA_VISIBLE_DEVICES"), options.unified_memory)
+        machine = this_machine(version, visible_devices(command), options.unified_memory)
     elif options.unified_memory is not None:
         machine = replace(machine, unified=options.unified_memory)
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
@@ -47,7 +48,7 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     problems = {flag.subject: problem for flag in command.flags if (problem := problem_with(flag, flags))}
     found.errors += map(str, problems.values())
     command = command.without(*problems)
-    found.errors += filter(None, [why_invalid(command, shape, len(machine.gpus))])
+    found.errors += filter(None, [why_invalid(command, shape, machine.gpu_count)])
     budget = accountant.budget(command)
     kind = "The engine's memory is host RAM" if machine.unified else "The GPUs have memory of their own"
     found.budget = [("Machine", f"{described or machine.hardware}. {kind}.")]
@@ -66,9 +67,9 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     if excess := budget.too_much():
         risk = " On unified memory that can freeze the host, with no log." if machine.unified else ""
         found.warnings.append(f"This command is unsafe. {excess}{risk}")
-    elif safe.key != command.key:
+    elif safe.flags != command.flags:
         found.warnings.append("This command sets no memory cap, and newer vLLM then takes all that is free.")
-    if safe.key != command.key or problems:
+    if safe.flags != command.flags or problems:
         found.safer = replace(safe, env={name: safe.env[name] for name in (*given.written.env, "MAX_JOBS")})
     if (after := accountant.budget(safe)) and after.too_much():
         found.warnings.append("No memory cap leaves the full margin. Use a smaller model or a shorter context.")
@@ -83,7 +84,7 @@ def _installation(
     command: ServeCommand, options: Options, found: Diagnosis, tell: Callable[[str], None]
 ) -> Installation | None:
     try:
-        return inspect_installation(command.executable, command.plain_env, tell)
+        return inspect_installation(command, tell)
     except InputError as error:
         if options.vllm:
             raise

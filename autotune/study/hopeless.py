@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.replay.metrics import Timing, values_of
 from autotune.store.records import Trial
@@ -23,6 +24,14 @@ def at_least(axis: Axis, finished: Sequence[Timing], total: int) -> float:
         return sum(values) / total
     above = math.ceil((total - 1) * (1 - axis.percentile / 100))
     return values[above] if above < len(values) else 0
+
+
+def rivals_of(field: Field, trial: Trial) -> Field:
+    """All that `why_stop` needs of the field, which may have to travel to another machine."""
+    feasible = field.feasible()
+    rivals = field.front([each for each in feasible if each.load == trial.load]) or feasible[:1]
+    whole = (replace(each, outcome=replace(each.outcome, timings=tuple(each.outcome.timings))) for each in rivals)
+    return replace(field, trials=tuple(whole))
 
 
 def why_stop(field: Field, trial: Trial, finished: Sequence[Timing], total: int, scheduled: bool) -> str | None:

@@ -1,28 +1,35 @@
 """Checks all that the user gave, before any engine time is spent."""
 
+import contextlib
+import difflib
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autotune.engine.command import ServeCommand
-from autotune.engine.flags import problems_in
-from autotune.engine.installation import Installation, inspect_installation, tool_path
-from autotune.engine.model import ModelShape, read_model
-from autotune.engine.rules import context_length, why_invalid
+from autotune.engine.command import ServeCommand, is_variable, to_number
+from autotune.engine.installation import Installation
+from autotune.engine.model import ModelShape
+from autotune.engine.rules import PARALLEL_SIZES, context_length, why_invalid
 from autotune.engine.secrets import Secrets, complete_secrets, hub_token
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
-from autotune.guard.machine import this_machine
 from autotune.replay.calls import too_long
 from autotune.replay.load import choose_loads
 from autotune.replay.watch import DEFAULT_STALL_S
+from autotune.runner.survey import Survey
 from autotune.store.database import DEFAULT_DB, Database
+from autotune.store.location import open_database
 from autotune.store.store import Store, from_json, study_specs
 from autotune.study.baseline import read_given
+from autotune.study.gate import lossy_changes
 from autotune.study.listener import Listener
 from autotune.study.options import Options, complete, reading
-from autotune.study.rule import Rule
-from autotune.study.space import parse_space
+from autotune.study.placement import Placement, RayPlacement
+from autotune.study.presets import parse_presets
+from autotune.study.rule import Rule, parse_drift
+from autotune.study.space import Space, parse_space
 from autotune.study.spec import Spec, WorkloadFacts
 from autotune.study.verdict import DEFAULT_ROUNDS
 from autotune.units import count, parse_duration
@@ -35,19 +42,26 @@ class Intake:
     workload: Workload
     spec: Spec
     """Its baseline is still the user's own command."""
-    installation: Installation
-    shape: ModelShape | None
+    placement: Placement
     secrets: Secrets
     store: Store
 
+    @property
+    def found(self) -> Survey:
+        return self.placement.found
+
     def accountant(self) -> Accountant:
-        visible = self.spec.baseline.env.get("CUDA_VISIBLE_DEVICES")
-        return Accountant(
-            this_machine(self.spec.engine_version, visible, self.spec.unified), self.spec.floor, self.shape
-        )
+        return Accountant(self.placement.machine(), self.spec.floor, self.found.shape)
 
 
-def take_in(options: Options, listener: Listener) -> Intake:
+@contextlib.contextmanager
+def take_in(options: Options, listener: Listener) -> Iterator[Intake]:
+    """Holds the places for launches until it is left."""
+    with contextlib.ExitStack() as stack:
+        yield _take_in(options, listener, stack)
+
+
+def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
     """The quick checks come first, so that a typo does not wait for the engine to be asked."""
     own_command = bool(options.command)
     options, study_file = complete(options)
@@ -64,26 +78,25 @@ def take_in(options: Options, listener: Listener) -> Intake:
     given = read_given(options, None if own_command else study_file, workload.model)
     secrets = complete_secrets(given.command, given.secrets)
 
-    installation = inspect_installation(given.command.executable, given.command.plain_env, listener.note)
-    command = replace(given.command, executable=installation.executable)
-    for problem in problems_in(command, installation.flags):
-        raise problem
-    space = parse_space(options.tune or (), installation.flags)
-    machine = this_machine(installation.version, command.env.get("CUDA_VISIBLE_DEVICES"), options.unified_memory)
-    if machine.gpus and "PATH" not in command.env:
-        command = command.with_env(tool_path(command.executable))
+    space, presets = parse_space(options.tune or (), None), parse_presets(options.preset)
+    if options.max_drift is not None:
+        rule = replace(rule, max_drift=parse_drift(options.max_drift))
+
+    placement = (RayPlacement if options.ray else Placement)(options, listener)
+    stack.callback(placement.close)
+    placement.take(given.command, hub_token(given.command, secrets), _most_gpus(given.command, space))
+    found = placement.found
+    command, installation, machine, shape = found.command, found.installation, found.machine, found.shape
+    _check_space(parse_space(options.tune or (), installation.flags), command, installation, options, listener)
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
-    shape = _shape(command, installation, secrets, listener)
-    if reason := why_invalid(command, shape, len(machine.gpus)):
+    if reason := why_invalid(command, shape, machine.gpu_count):
         raise InputError(f"vLLM would refuse this command. {reason}", "Correct the command.")
-    for warning in (*given.warnings, *_cautions(command, shape, workload)):
+    for warning in (*found.warnings, *given.warnings, *_cautions(command, shape, workload)):
         listener.warn(warning)
 
     spec = Spec(
         given=given.written,
-        model_size=(shape.stored_bytes, shape.kv_values, shape.hidden)
-        if shape and Path(command.model).is_dir()
-        else (),
+        model_size=found.model_size,
         workload=WorkloadFacts(
             str(workload.path),
             workload.digest,
@@ -98,6 +111,8 @@ def take_in(options: Options, listener: Listener) -> Intake:
         load_kind=kind,
         loads=loads,
         space=space,
+        presets=presets,
+        allow_lossy=bool(options.allow_lossy),
         requests=options.requests,
         output_tokens=options.output_tokens,
         max_tokens=options.max_tokens,
@@ -114,27 +129,31 @@ def take_in(options: Options, listener: Listener) -> Intake:
         trials=options.trials,
         budget_s=budget_s,
     )
-    database = Database(options.db or DEFAULT_DB, create=True)
+    database = open_database(options.db or DEFAULT_DB, create=True)
     if database.on_network_disk():
-        listener.warn(f"{database.path} is on a network disk, where SQLite can corrupt. Prefer a local --db.")
+        listener.warn(f"{database} is on a network disk, where SQLite can corrupt. Prefer a local --db.")
     store = Store(database, _name(database, spec, options.name, listener))
-    return Intake(options, workload, spec, installation, shape, secrets, store)
+    return Intake(options, workload, spec, placement, secrets, store)
 
 
-def _shape(
-    command: ServeCommand, installation: Installation, secrets: Secrets, listener: Listener
-) -> ModelShape | None:
-    try:
-        shape = read_model(command, hub_token(command, secrets))
-    except InputError as error:
-        # A wrapper may start the engine where other files and models exist.
-        if installation.packaged:
-            raise
-        listener.warn(f"{error.message} The engine is a wrapper that may know better, so it is asked.")
-        return None
-    if shape is None:
-        listener.warn(f"Cannot read the size of {command.model}, so only its memory cap is budgeted.")
-    return shape
+def _most_gpus(command: ServeCommand, space: Space) -> int:
+    sizes = ([command.number(name), *map(to_number, space.get(name, ()))] for name in PARALLEL_SIZES)
+    return math.prod(max(int(size or 1) for size in each) for each in sizes)
+
+
+def _check_space(
+    space: Space, command: ServeCommand, installation: Installation, options: Options, listener: Listener
+) -> None:
+    for name, values in space.items():
+        if not options.allow_lossy and any(lossy_changes(command.with_settings({name: v}), command) for v in values):
+            raise InputError(
+                f"Tuning {name} changes the model's answers.",
+                "Add --allow-lossy, which holds them to the baseline's on your prompts.",
+            )
+        known = installation.variables
+        if is_variable(name) and name.startswith("VLLM_") and known and name not in known:
+            near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
+            listener.warn(f"This vLLM does not list {name}, so tuning it may change nothing.{near}")
 
 
 def _cautions(command: ServeCommand, shape: ModelShape | None, workload: Workload) -> list[str]:

@@ -34,6 +34,8 @@ _NOISE = 256 * MIB
 
 def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:
     """Whether the command surely takes at least as much memory as the other."""
+    if command.env != other.env:
+        return False
     for name in {flag.subject for flag in command.flags + other.flags} - _HARMLESS:
         mine, theirs = command.number(name), other.number(name) or _HIGHEST_DEFAULT.get(name)
         if name in _DEMANDS and mine is not None and theirs is not None:

@@ -18,8 +18,8 @@ class Listener:
     def warn(self, text: str) -> None:
         pass
 
-    def activity(self, text: str, done: int = 0, total: int = 0) -> None:
-        """Called many times a second while the study waits for something."""
+    def activity(self, text: str, done: int = 0, total: int = 0, seat: str = "") -> None:
+        """Called many times a second, from any thread, while a seat waits. With no text, the seat is idle."""
 
     def result(self, record: Record, result: Trial | Check) -> None:
         pass

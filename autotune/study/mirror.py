@@ -13,13 +13,12 @@ import optuna
 import optuna_dashboard
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from autotune.engine.command import Settings, Value, same
+from autotune.engine.command import UNSET, Settings, Value, same
 from autotune.store.records import Trial
 from autotune.store.store import Store
 from autotune.study.optuna_trials import DIRECTIONS, frozen, quiet
 from autotune.study.record import Record
 from autotune.study.words import explain, result_line
-from autotune.units import format_duration
 
 _JUDGED_BY = "judged by"
 _OWN_NOTES = "\n\n---\n\n*autotune rewrites the text above this line, and keeps what you add below it.*\n"
@@ -38,6 +37,7 @@ class Mirror:
         """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
         rule = record.spec.rule
         terms = [rule.latency, *rule.limits, f"a memory floor of {record.spec.floor:,} bytes"]
+        terms += [f"a drift of {rule.max_drift:g}"] if record.spec.allow_lossy else []
         judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * record.spec.live_set_aside]))
         with quiet(), self._store.database.explained():
             study, notes = self._open(), {}
@@ -86,7 +86,7 @@ class Mirror:
             for name, value in (resolved or {}).items()
             if value and name in space and all(isinstance(each, int) for each in space[name])
         }
-        settings |= trial.settings
+        settings = {name: UNSET for name, values in space.items() if UNSET in values} | settings | trial.settings
         params = {name: _param(value, space.get(name, ()), spec.baseline.get(name)) for name, value in settings.items()}
         loads: Sequence[Value] = setup.loads if setup else spec.loads
         # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
@@ -145,12 +145,8 @@ def _rewritten(note: str, text: str) -> str:
 
 def _trial_note(record: Record, trial: Trial) -> str:
     outcome = trial.outcome
-    misses = [
-        f"**Infeasible:** {limit.axis} was {format_duration(limit.axis.of(outcome))}, "
-        f"over the limit of {format_duration(limit.seconds)}."
-        for limit in record.spec.rule.limits
-        if outcome.state == "complete" and limit.excess(outcome) > 0
-    ]
+    over = record.spec.rule.misses(outcome) if outcome.state == "complete" else []
+    misses = [f"**Infeasible:** {miss}." for miss in over]
     return "\n\n".join([_plain(result_line(record, trial)), *misses, _code(record.command_of(trial).shell(wrap=True))])
 
 

@@ -44,6 +44,9 @@ class Options:
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
 
     tune: Mapping[str, str | Sequence[Value]] | Sequence[str] | None = None
+    preset: str | Sequence[str] | None = None
+    allow_lossy: bool | None = None
+    max_drift: str | float | None = None
     concurrency: Levels | None = None
     speed: Levels | None = None
     rate: Levels | None = None
@@ -62,6 +65,8 @@ class Options:
     stall_timeout: str | float | None = None
     unified_memory: bool | None = None
     gpus: str | int | Sequence[int | str] | None = None
+    parallel: Annotated[int, Field(ge=1, le=1024)] | None = None
+    ray: str | None = None
     retry: bool | None = None
 
 
@@ -125,7 +130,7 @@ def _read_study_file(path: Path) -> Options:
         remedy = f"Did you mean `{near[0].replace('_', '-')}`?" if near else "See `autotune study --help`."
         raise InputError(f"{where(key)} is not an option.", remedy)
     for key in ("workload", "db", "vllm"):
-        if isinstance(value := content.get(key), str) and (key != "vllm" or "/" in value):
+        if isinstance(value := content.get(key), str) and "://" not in value and (key != "vllm" or "/" in value):
             content[key] = path.parent / Path(value).expanduser()
     return _validated(content, where)
 

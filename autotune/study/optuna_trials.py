@@ -41,6 +41,8 @@ def frozen(
     complete = outcome.state == "complete"
     constraints = {"safe and complete": 0.0 if field.is_measured(trial) else 1.0}
     constraints |= {str(limit): limit.excess(outcome) if complete else 0.0 for limit in field.rule.limits}
+    if outcome.drift:
+        constraints["drift of answers"] = field.rule.drift_excess(outcome)
     return optuna.trial.create_trial(
         state=TrialState.COMPLETE
         if complete

@@ -15,11 +15,11 @@ from autotune.replay.calls import (
     cycle,
     fit_to_context,
     make_calls,
-    make_slots,
     too_long,
 )
 from autotune.replay.load import Load
 from autotune.runner.launch import Launch
+from autotune.runner.seat import Seat
 from autotune.study.pace import Pace, Sizing, shortened, span_s
 from autotune.study.space import Space, default_space
 from autotune.study.spec import Setup, Spec
@@ -35,10 +35,10 @@ _DEFAULT_SPEEDS = (1, 2, 4)
 
 
 class Pilot:
-    def __init__(self, launch: Launch, workload: Workload, spec: Spec, doing: Callable[[str], None]) -> None:
-        self._launch, self._workload, self._spec, self._doing = launch, workload, spec, doing
-        limit = launch.command.number("max-model-len")
-        context = launch.endpoint.context() or (int(limit) if limit and limit > 0 else None)
+    def __init__(self, seat: Seat, workload: Workload, spec: Spec, doing: Callable[[str], None]) -> None:
+        self._seat, self._workload, self._spec, self._doing = seat, workload, spec, doing
+        limit = spec.baseline.number("max-model-len")
+        context = seat.call(Launch.context) or (int(limit) if limit and limit > 0 else None)
         self._sampling = Sampling(spec.max_tokens, spec.temperature, context)
         self._requests: dict[int, Request] = {}
         self._counted: dict[int, Slot] = {}
@@ -64,16 +64,17 @@ class Pilot:
 
         self._doing("Warming up")
         for slot in (longest[0], sorted(first, key=lambda slot: slot.prompt_tokens)[len(first) // 2]):
-            lone = must_complete(self._launch, self._calls([shortened(slot, 8)]), 1).timings[0]
+            lone = self._seat.call(must_complete, self._calls([shortened(slot, 8)]), 1).timings[0]
         pace = Pace.of(lone)
         if any(slot.output_tokens is None for slot in first):
             self._doing("Sampling the lengths of answers")
             self._sample_answers(first, in_flight)
         first = self._settled(first)
 
-        kv_tokens = self._launch.facts.kv_tokens
+        status = self._seat.status
+        kv_tokens = status.facts.kv_tokens if status.facts else None
         kv_sequences = kv_tokens and kv_tokens / fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in first)
-        sizing = Sizing(pace, first, self._launch.start_s, spec.budget_s)
+        sizing = Sizing(pace, first, status.start_s or 0, spec.budget_s)
         most = min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2)
         loads = spec.loads or (
             _DEFAULT_SPEEDS if spec.load_kind == "speed" else sizing.concurrencies(max(most, 1), spec.requests)
@@ -130,7 +131,7 @@ class Pilot:
     def _fitting(self, requests: Sequence[Request]) -> list[Slot]:
         self._requests |= {request.index: request for request in requests}
         new = [request for request in requests if request.index not in self._counted]
-        counted = make_slots(new, self._launch.endpoint, self._spec.output_tokens, self._launch.check)
+        counted = self._seat.call(Launch.count, new, self._spec.output_tokens)
         self._counted |= {slot.index: slot for slot in counted}
         slots = [replace(self._counted[request.index], arrival=request.arrival) for request in requests]
         fit = fit_to_context(slots, self._sampling.context)
@@ -141,7 +142,7 @@ class Pilot:
     def _sample_answers(self, slots: Sequence[Slot], in_flight: int) -> None:
         unknown = [slot for slot in slots if slot.output_tokens is None][:_PILOT_REQUESTS]
         calls, budget_s = self._calls(unknown), self._spec.budget_s
-        outcome = must_complete(self._launch, calls, in_flight, budget_s / 5 if budget_s else _PILOT_S)
+        outcome = self._seat.call(must_complete, calls, in_flight, budget_s / 5 if budget_s else _PILOT_S)
         for call, timing in zip(calls, outcome.timings, strict=False):
             if timing.output_tokens or not self._answers:
                 self._answers[call.slot.index] = max(timing.output_tokens, 1)
@@ -194,6 +195,8 @@ class Pilot:
                 f"{count(len(slots), 'request')} cannot keep {loads[-1]} in flight for long, so that load's "
                 f"throughput includes its ramp-up and drain. Use --requests {2 * loads[-1]} or more."
             )
+        if spec.allow_lossy and self._workload.synthetic:
+            warnings.append("The workload has no text, so the quality gate sees only filler. That says little.")
         if spec.rounds and not held_out:
             warnings.append("The workload has no requests to spare, so the confirmation reuses the search's.")
         return warnings

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from autotune.engine.command import Settings, Value, same, to_number
+from autotune.engine.command import UNSET, Settings, Value, same, to_number
 from autotune.study.front import Field
 from autotune.study.optuna_trials import DIRECTIONS, frozen, quiet
 from autotune.study.space import Space, is_ordered, size
@@ -55,6 +55,12 @@ def propose(field: Field, space: Space, loads: Sequence[float], candidates: Sequ
     return candidates[min(range(len(places)), key=lambda at: _distance(places[at], wishes[0], space))]
 
 
+def snapped(settings: Settings, space: Space) -> Settings:
+    """The nearest settings in the space. A limit that is left to the engine counts as its highest value."""
+    place = _place(settings, space)
+    return {name: values[place.get(name, -1 if is_ordered(values) else 0)] for name, values in space.items()}
+
+
 def _distribution(values: Sequence[Value]) -> BaseDistribution:
     """Over positions, so that doublings are equal steps."""
     last = len(values) - 1
@@ -65,10 +71,10 @@ def _place(settings: Settings, space: Space) -> dict[str, int]:
     """Positions in the space. A number that is off the grid, as the baseline's may be, takes the nearest."""
     place = {}
     for name, values in space.items():
-        value = settings.get(name)
+        value = settings.get(name, UNSET)
         if matches := [at for at, each in enumerate(values) if same(each, value)]:
             place[name] = matches[0]
-        elif value is not None and (number := to_number(value)) is not None and is_ordered(values):
+        elif (number := to_number(value)) is not None and is_ordered(values):
             gaps = [abs((to_number(each) or 0) - number) for each in values]
             place[name] = gaps.index(min(gaps))
     return place

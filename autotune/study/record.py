@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass, replace
 from typing import Self
 
-from autotune.engine.command import ServeCommand
+from autotune.engine.command import UNSET, ServeCommand, Settings
+from autotune.engine.rules import DATA, TENSOR
 from autotune.replay.load import Load
 from autotune.store.records import Check, LaunchRecord, Trial
 from autotune.store.store import Store, from_json
@@ -80,8 +81,23 @@ class Record:
         return sum(trial.launch is not None for trial in self.binding_trials)
 
     @property
-    def spent_s(self) -> float:
+    def engine_s(self) -> float:
         return sum(launch.seconds for launch in self.launches)
+
+    @property
+    def spent_s(self) -> float:
+        """What counts against the budget: the time during which any engine ran."""
+        spent = until = 0.0
+        for launch in sorted(self.launches, key=lambda each: each.started):
+            end = launch.started + launch.seconds
+            spent, until = spent + max(0, end - max(launch.started, until)), max(until, end)
+        return spent
+
+    def suspects(self, command: ServeCommand, cause: str) -> bool:
+        """Whether this cause has interrupted the command before."""
+        trials, checks = self.spec.forgiven
+        earlier: list[Trial | Check] = [*self.trials[trials:], *self.checks[checks:]]
+        return any(each.outcome.suspect == cause and each.command.key == command.key for each in earlier)
 
     def verdict(self) -> Verdict | None:
         return self.judge.verdict()
@@ -90,6 +106,14 @@ class Record:
     def judge(self) -> Judge:
         mishaps = [trial for trial in self.binding_trials if trial.outcome.state in ("unsafe", "failed")]
         return Judge(self.field, self.binding_checks, self.spec.rounds, self.spec.second_look, mishaps)
+
+    def command_for(self, settings: Settings) -> ServeCommand:
+        baseline = self.spec.baseline
+        command = baseline.with_settings(settings)
+        if self.setup and self.setup.split_gpus:
+            replicas = self.setup.split_gpus // int(command.number(TENSOR) or 1)
+            return command.with_settings({DATA: replicas if replicas > 1 or baseline.get(DATA) == 1 else UNSET})
+        return command
 
     def command_of(self, trial: Trial) -> ServeCommand:
         """What to export. The engine may have moved since the trial ran."""

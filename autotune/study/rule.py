@@ -82,6 +82,8 @@ class Rule:
     goal: Goal
     latency: Axis = Axis()
     limits: tuple[Limit, ...] = ()
+    max_drift: float = 0.05
+    """How far answers may drift from the baseline's, beyond its own noise."""
 
     def changed(self, goal: str | None, latency: str | None, slo: str | Sequence[str] | None) -> Self:
         if goal and goal not in get_args(Goal):
@@ -95,7 +97,22 @@ class Rule:
         )
 
     def excess(self, outcome: Outcome) -> float:
-        return max((limit.excess(outcome) for limit in self.limits), default=0)
+        excesses = [limit.excess(outcome) for limit in self.limits]
+        return max([*excesses, self.drift_excess(outcome)] if outcome.drift else excesses, default=0)
+
+    def drift_excess(self, outcome: Outcome) -> float:
+        return outcome.drift.net / self.max_drift - 1 if outcome.drift else 0
+
+    def misses(self, outcome: Outcome) -> list[str]:
+        """Each limit that a complete outcome is over, in words."""
+        misses = [
+            f"{limit.axis} was {format_duration(limit.axis.of(outcome))} against {format_duration(limit.seconds)}"
+            for limit in self.limits
+            if limit.excess(outcome) > 0
+        ]
+        if outcome.drift and self.drift_excess(outcome) > 0:
+            misses.append(f"the drift of its answers was {outcome.drift.net:.1%} against {self.max_drift:.1%}")
+        return misses
 
     def goodput(self, outcome: Outcome) -> float | None:
         """Output tokens a second, counting only the requests that were each within every limit."""
@@ -117,6 +134,14 @@ class Rule:
             for axis in axes
             if requests < axis.requests_needed
         ]
+
+
+def parse_drift(given: str | float) -> float:
+    if match := re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", str(given)):
+        share = float(match[1]) / (100 if match[2] else 1)
+        if 0 < share < 1:
+            return share
+    raise InputError(f"--max-drift cannot be {given!r}.", "Give a share above 0 and below 1, like 2% or 0.02.")
 
 
 def throughput(outcome: Outcome) -> float:

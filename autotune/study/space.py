@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from autotune.engine.command import Flag, Value, parse_value, same, to_number
+from autotune.engine.command import UNSET, Flag, Value, is_variable, parse_value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.parse import flag_name
@@ -19,11 +19,12 @@ _EXAMPLE = "Write it like max-num-seqs=4,16,64 or max-num-batched-tokens=256..81
 _RANGE_STEPS = 8
 
 
-def parse_space(tune: Mapping[str, str | Sequence[Value]] | Sequence[str], catalogue: Catalogue) -> Space:
+def parse_space(tune: Mapping[str, str | Sequence[Value]] | Sequence[str], catalogue: Catalogue | None) -> Space:
+    """With no catalogue, the flags are not checked."""
     pairs = list(tune.items()) if isinstance(tune, Mapping) else [text.partition("=")[::2] for text in tune]
     space: Space = {}
     for written, given in pairs:
-        name = flag_name(written.strip())
+        name = written.strip() if is_variable(written.strip()) else flag_name(written.strip())
         if reason := UNTUNABLE.get(name.partition(".")[0]):
             raise InputError(f"{name} is never tuned: {reason}.", "Set it in the baseline command instead.")
         if not given:
@@ -35,9 +36,13 @@ def parse_space(tune: Mapping[str, str | Sequence[Value]] | Sequence[str], catal
             raise InputError(f"--tune {name} holds a secret, which would be stored.", "Set it in the baseline.")
         if "." in name:
             values = [json.dumps(value) if isinstance(value, bool) else value for value in values]
-        for value in values:
-            if problem := problem_with(Flag.of(name, value), catalogue):
-                raise problem
+        if is_variable(name):
+            values = [int(value) if isinstance(value, bool) else value for value in values]
+        elif catalogue is not None:
+            for value in values:
+                problem = problem_with(Flag.of(name, value), catalogue)
+                if problem and not (value == UNSET and name.partition(".")[0] in catalogue):
+                    raise problem
         unique = [value for at, value in enumerate(values) if not any(same(value, seen) for seen in values[:at])]
         space[name] = tuple(sorted(unique, key=lambda value: to_number(value) or 0) if is_ordered(unique) else unique)
     return space

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from autotune.engine.command import ServeCommand
+from autotune.replay.answers import Answer
 from autotune.replay.calls import Sampling, Slot
 from autotune.replay.load import LoadKind
 from autotune.study.pace import Pace
@@ -37,6 +38,8 @@ class Spec:
     load_kind: LoadKind
     loads: tuple[int | float, ...] = ()
     space: Space = field(default_factory=dict)
+    presets: tuple[str, ...] = ()
+    allow_lossy: bool = False
     requests: int | None = None
     output_tokens: int | None = None
     max_tokens: int | None = None
@@ -69,17 +72,29 @@ class Spec:
         return [what for what in mine if mine[what] != theirs[what]]
 
     def _identity(self) -> dict[str, object]:
+        container, resolved = self.given.container, self.baseline.container
+        flags = sorted((flag.name, flag.values) for flag in self.given.flags)
         return {
             "the workload": self.workload.digest,
             "the model": (self.given.model, self.model_size),
-            "the command": (sorted((flag.name, flag.values) for flag in self.given.flags), self.given.env),
+            "the command": (flags, self.given.env, container),
             "the engine version": self.engine_version,
+            "the image": resolved and resolved.image_id,
             "the hardware": self.hardware,
             "the load levels": (self.load_kind, self.loads),
-            "the tuned flags": self.space,
+            "the tuned flags": (self.space, self.presets, self.allow_lossy),
             "the sample": (self.requests, self.seed),
             "the output lengths": (self.output_tokens, self.max_tokens, self.temperature),
         }
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The baseline's greedy answers, for the quality gate."""
+
+    answers: tuple[Answer, ...]
+    noise: float
+    """Their distance from a second set."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,3 +115,8 @@ class Setup:
     lengths: str
     """Where the output lengths came from."""
     warnings: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """The flags of the presets that are not searched, each with the reason."""
+    split_gpus: int = 0
+    """If set, data parallelism takes whatever tensor parallelism leaves of this many GPUs."""
+    reference: Reference | None = None

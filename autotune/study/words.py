@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
 
 from autotune.engine.command import ServeCommand, describe_settings
-from autotune.engine.rules import LOSSY
+from autotune.engine.rules import gpus_used
 from autotune.replay.metrics import values_of
 from autotune.runner.outcome import Outcome
 from autotune.store.records import Check, Trial
+from autotune.study.gate import known_drifts, lossy_changes
 from autotune.study.record import Record
 from autotune.study.rule import throughput
 from autotune.study.stats import Gain
@@ -57,7 +58,13 @@ def result_line(record: Record, result: Trial | Check) -> str:
     what = f"{title}, {settings_of(record, result)}{load}"
     if outcome.state != "complete":
         return f"{what}: {outcome.state}. {outcome.reason}"
-    return f"{what}: {figures(record, [outcome])}" + "".join(f" ({mark})" for mark in marks(result))
+    remarks = [*drift_marks(record, outcome), *marks(result)]
+    return f"{what}: {figures(record, [outcome])}" + "".join(f" ({mark})" for mark in remarks)
+
+
+def drift_marks(record: Record, outcome: Outcome) -> list[str]:
+    over = ", too much" if record.spec.rule.drift_excess(outcome) > 0 else ""
+    return [f"drift {outcome.drift.net:.1%}{over}"] if outcome.drift else []
 
 
 def marks(result: Trial | Check) -> list[str]:
@@ -104,11 +111,7 @@ def _no_verdict(record: Record) -> Words:
         details = failures or ["Each missed the limits when it was measured again."]
         return Words("No setting passed the confirmation.", details)
     if miss := field.nearest_miss():
-        misses = [
-            f"{limit.axis} was {format_duration(limit.axis.of(miss.outcome))} against {format_duration(limit.seconds)}"
-            for limit in field.rule.limits
-            if limit.excess(miss.outcome) > 0
-        ]
+        misses = field.rule.misses(miss.outcome)
         nearest = f"The nearest miss is trial {miss.number} ({settings_of(record, miss)}, {record.load_of(miss.load)})"
         remedy = "Try other limits with `autotune show --slo`, which needs no engine time, or search lower loads."
         return Words("No trial meets the limits.", [f"{nearest}: {' and '.join(misses)}.", remedy])
@@ -154,6 +157,7 @@ def _details(record: Record, verdict: Verdict) -> list[str]:
         )
     elif verdict.claimed and contest.baseline and contest.baseline.load == winner.load:
         details.append("All of the gain comes from the flags, since both ran at the same load.")
+    details += _per_gpu(record, verdict) + _quality(record, winner)
     if rule.limits:
         share = fmean((rule.goodput(outcome) or 0) / throughput(outcome) for outcome in verdict.figures)
         goodput = share * point(record, verdict.figures)[0]
@@ -167,6 +171,38 @@ def _details(record: Record, verdict: Verdict) -> list[str]:
     if verdict.live_gap:
         details.append(live_gap(verdict))
     return [*details, *verdict.rejected]
+
+
+def _per_gpu(record: Record, verdict: Verdict) -> list[str]:
+    ours, theirs = gpus_used(verdict.winner.command), gpus_used(record.spec.baseline)
+    text = f"That is {point(record, verdict.figures)[0] / ours:,.1f} tokens/s for each of {count(ours, 'GPU')}"
+    if ours != theirs and verdict.against:
+        return [f"{text}, against {point(record, verdict.against)[0] / theirs:,.1f} for the baseline's {theirs}."]
+    return [f"{text}."] if ours > 1 else []
+
+
+def _quality(record: Record, winner: Trial) -> list[str]:
+    limit, lines = record.spec.rule.max_drift, []
+    if drift := winner.outcome.drift:
+        lines.append(
+            f"Its answers drift {drift.net:.1%} from the baseline's, beyond the {drift.noise:.1%} by which the "
+            f"baseline differs from itself; the limit is {limit:.1%}. Both chose the same token at "
+            f"{drift.agreement:.1%} of {drift.steps} steps."
+        )
+    return lines + [
+        f"{kind} is ruled out: its answers drift {drift.net:.1%} from the baseline's, and the limit is {limit:.1%}."
+        for kind, drift in known_drifts(record).items()
+        if drift.net > limit
+    ]
+
+
+def lossy_warning(record: Record, trial: Trial) -> list[str]:
+    if not (lossy := lossy_changes(trial.command, record.spec.baseline)) or not trial.outcome.drift:
+        return []
+    return [
+        f"Changing {' and '.join(lossy)} changes the model's answers, by a drift of {trial.outcome.drift.net:.1%}. "
+        "That compares how a few answers begin, and is no test of accuracy."
+    ]
 
 
 def live_gap(verdict: Verdict) -> str:
@@ -228,8 +264,7 @@ def _caveats(record: Record, verdict: Verdict) -> list[str]:
         )
     if weakness := record.judge.weakness(winner):
         caveats.append(f"Never send more than the recommended load. {weakness}")
-    if lossy := sorted(winner.command.changes_from(spec.baseline).keys() & LOSSY):
-        caveats.append(f"Changing {' and '.join(lossy)} changes the model's answers, whose quality is not checked.")
+    caveats += lossy_warning(record, winner)
     if setup:
         caveats += spec.rule.thin(len(setup.slots) * len(verdict.figures))
         needed = max(slot.prompt_tokens for slot in setup.longest) + spec.workload.longest_answer

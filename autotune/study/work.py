@@ -13,6 +13,7 @@ from autotune.workload import Workload
 
 _WARM_UP_TOKENS = 8
 _WARM_UP_BATCH = 4
+_QUALITY_PROMPTS = 16
 
 
 class Work:
@@ -22,20 +23,27 @@ class Work:
         self._setup = setup
         self.search = self._calls(setup.slots)
         self.confirmation = self._calls(setup.held_out or setup.slots)
+        distinct = {call.slot.index: call for call in (*self.search, *self.confirmation)}
+        self.quality = list(distinct.values())[:_QUALITY_PROMPTS]
 
     def burst(self, size: int) -> list[Call]:
         setup = self._setup
         distinct = {slot.index: slot for slot in (*setup.longest, *setup.slots, *setup.held_out)}
         return self._calls(cycle(list(distinct.values()), size))
 
-    def warm_up(self, launch: Launch, load: Load, longest: bool = True) -> None:
+    def warm_ups(self, load: Load) -> list[list[Call]]:
         """The longest prompt alone, then a small batch, so that first-use costs stay out of the trials."""
         batch = int(min(_WARM_UP_BATCH, load.level)) if load.kind == "concurrency" else _WARM_UP_BATCH
-        for slots in (self._setup.longest[:1], self._setup.slots[:batch])[not longest :]:
-            must_complete(launch, self._calls([shortened(slot, _WARM_UP_TOKENS) for slot in slots]), len(slots))
+        passes = self._setup.longest[:1], self._setup.slots[:batch]
+        return [self._calls([shortened(slot, _WARM_UP_TOKENS) for slot in slots]) for slots in passes]
 
     def _calls(self, slots: Sequence[Slot]) -> list[Call]:
         return make_calls(self._requests, slots, self._sampling)
+
+
+def warm_up(launch: Launch, passes: Sequence[Sequence[Call]]) -> None:
+    for calls in passes:
+        must_complete(launch, calls, len(calls))
 
 
 def must_complete(launch: Launch, calls: Sequence[Call], in_flight: int, limit_s: float | None = None) -> Outcome:

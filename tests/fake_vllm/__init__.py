@@ -53,6 +53,8 @@ On every request that meets the conditions (`tokens` defaults to half the answer
     tool_calls    the tokens arrive as the arguments of a tool call
     merge         `tokens` (4) tokens a chunk
     early_role    send the role chunk on arrival, not with the first token
+    drift         `share` of each token's probability moves to the runner-up
+    no_logprobs   leave out the log-probabilities
 
 Every event has "event", "pid" and "time" (seconds since the epoch):
 

@@ -14,6 +14,8 @@ REQUEST_KINDS = {
     "tool_calls",
     "merge",
     "early_role",
+    "drift",
+    "no_logprobs",
 }
 
 

@@ -1,6 +1,7 @@
 """Turns the tokens of one sequence into a response in OpenAI's format, faults included."""
 
 import json
+import math
 import os
 import time
 
@@ -38,6 +39,7 @@ class Reply:
         self._running_usage = self._with_usage and options.get("continuous_usage_stats")
         self._with_details = flags["enable-prompt-tokens-details"]
         self._interval = faults["merge"].get("tokens", 4) if "merge" in faults else flags["stream-interval"]
+        self._with_logprobs = body.get("logprobs") and not self._streamed and "no_logprobs" not in faults
         self._sent = 0
         self._role_due = chat and self._streamed
         chat_object = "chat.completion.chunk" if self._streamed else "chat.completion"
@@ -115,7 +117,21 @@ class Reply:
             content = {"message": {"role": "assistant", "content": None} | self._message(text)}
         if reason == "stop" and self._chat and "tool_calls" in self._faults:
             reason = "tool_calls"
-        return {"index": 0, **content, "logprobs": None, "finish_reason": reason}
+        return {
+            "index": 0,
+            **content,
+            "logprobs": self._logprobs() if self._with_logprobs else None,
+            "finish_reason": reason,
+        }
+
+    def _logprobs(self) -> dict:
+        moved = self._faults.get("drift", {}).get("share", 0)
+        tokens = [WORDS[position % len(WORDS)] for position in range(self.sequence.generated)]
+        tops = [{token: math.log(0.8 - moved), " or": math.log(0.1 + moved)} for token in tokens]
+        if not self._chat:
+            return {"tokens": tokens, "top_logprobs": tops}
+        listed = ([{"token": token, "logprob": value} for token, value in top.items()] for top in tops)
+        return {"content": [top[0] | {"top_logprobs": top} for top in listed]}
 
     def _message(self, text: str) -> dict:
         reasoning = self._faults.get("reasoning")

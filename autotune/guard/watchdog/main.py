@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from . import rules, shm
+from . import farewell, rules, shm
 from .channel import KILL_ALL, REPORT_INTERVAL, Channel
 from .command import Command, protect_self
 from .samples import Sample, Sampler
@@ -29,7 +29,7 @@ class Watchdog:
         self._lowest: int | None = None
         self._report_due = 0.0
 
-    def run(self, argv: list[bytes], env: dict[bytes, bytes], mark: int) -> None:
+    def run(self, argv: list[bytes], env: dict[bytes, bytes], mark: int, farewells: list[list[bytes]]) -> None:
         self._sample()
         reason = rules.decide(self._samples, self._floor)
         self._report()
@@ -53,6 +53,7 @@ class Watchdog:
             command.kill()
         self._channel.send("ending", cause, reason)
         self._await_death(command)
+        farewell.run(farewells, env, self._keep_reporting)
         self._report()
         shm.remove(self._surveyor.found)
         self._channel.send("ended", command.status)
@@ -83,9 +84,13 @@ class Watchdog:
         while not command.is_gone() and now < start + DEATH_TIMEOUT:
             time.sleep(min(max(now - start, rules.APPROACH_INTERVAL), rules.CALM_INTERVAL))
             command.kill()
-            now = self._sample()
-            if now >= self._report_due:
-                self._report()
+            now = self._keep_reporting()
+
+    def _keep_reporting(self) -> float:
+        now = self._sample()
+        if now >= self._report_due:
+            self._report()
+        return now
 
     def _sample(self) -> float:
         sample = self._sampler.take()
@@ -116,10 +121,10 @@ def main(descriptor: int) -> None:
     channel = Channel(descriptor)
     if launch := channel.receive_launch():
         # Latin-1 carries any bytes through JSON, whatever the locale.
-        argv = [word.encode("latin-1") for word in launch["argv"]]
+        argv, *farewells = ([word.encode("latin-1") for word in words] for words in launch["commands"])
         env = {name.encode("latin-1"): value.encode("latin-1") for name, value in launch["env"].items()}
         root = Path(os.fsdecode(launch["root"].encode("latin-1")))
-        Watchdog(channel, launch["floor"], root, launch["owner"]).run(argv, env, launch["mark"])
+        Watchdog(channel, launch["floor"], root, launch["owner"]).run(argv, env, launch["mark"], farewells)
         if os.getppid() == launch["owner"]:
             channel.close()
 

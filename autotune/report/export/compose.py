@@ -1,13 +1,16 @@
-"""A Compose file for vLLM's own image."""
+"""A Compose file: for the user's own container, or else for vLLM's image."""
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from autotune.engine.command import ServeCommand
+from autotune.engine.command import Container, ServeCommand
+from autotune.engine.devices import visible_devices
+from autotune.engine.installation import is_cpu_build
 from autotune.engine.rules import gpus_used
 from autotune.report.export.recommendation import Recommendation
 
@@ -18,17 +21,85 @@ _FILE_FLAGS = (
     *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
     *("tool-parser-plugin", "reasoning-parser-plugin", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"),
 )
+# Compose's names for the options of `run`.
+_LISTS = {
+    "publish": "ports",
+    "volume": "volumes",
+    "device": "devices",
+    "cap-add": "cap_add",
+    "label": "labels",
+    "security-opt": "security_opt",
+    "group-add": "group_add",
+    "add-host": "extra_hosts",
+    "tmpfs": "tmpfs",
+}
+_SINGLE = {
+    "name": "container_name",
+    "ipc": "ipc",
+    "shm-size": "shm_size",
+    "network": "network_mode",
+    "user": "user",
+    "workdir": "working_dir",
+    "runtime": "runtime",
+    "restart": "restart",
+    "memory": "mem_limit",
+}
+
+Service = dict[str, Any]
 
 
 def render(chosen: Recommendation) -> str:
+    container = chosen.command.container
+    service, remarks = _own_container(chosen, container) if container else _vllm_image(chosen)
+    return chosen.comments(*remarks) + yaml.safe_dump({"services": {"vllm": service}}, sort_keys=False, width=10_000)
+
+
+def _own_container(chosen: Recommendation, container: Container) -> tuple[Service, list[str]]:
+    command = chosen.command
+    lost: list[str] = []
+    words = [*container.entry, command.model, *(word for flag in command.flags for word in flag.words)]
+    service: Service = {
+        "image": _text(container.image),
+        "command": [_word(command, word) for word in words],
+        "environment": {name: _word(command, value) for name, value in command.env.items()},
+    }
+    for option in container.options:
+        name, value = option.name, _word(command, option.values[0]) if option.values else None
+        if name in _LISTS:
+            service.setdefault(_LISTS[name], []).append(value)
+        elif name in _SINGLE:
+            service[_SINGLE[name]] = value
+        elif name in ("privileged", "init", "read-only"):
+            service[name.replace("-", "_")] = value != "false"
+        elif name == "entrypoint":
+            service[name] = [value] if value else []
+        elif name == "ulimit" and (limit := re.fullmatch(r"(\w+)=(-?\d+)(?::(-?\d+))?", value or "")):
+            service.setdefault("ulimits", {})[limit[1]] = {"soft": int(limit[2]), "hard": int(limit[3] or limit[2])}
+        elif name == "gpus":
+            # The container's own CUDA_VISIBLE_DEVICES goes on choosing among them.
+            service["deploy"] = _gpus(visible_devices(replace(command, env={})), "all")
+        elif name not in ("detach", "interactive", "tty", "rm"):
+            lost += option.words
+    remarks = [f"Add what these options do, which is not written here: {command.quote(lost)}"] if lost else []
+    sources = {each.partition(":")[0] for each in service.get("volumes", ()) if ":" in each}
+    if named := sorted(each for each in sources if not each.startswith(("/", ".", "$"))):
+        remarks.append(f"Declare these under `volumes:` as external: {', '.join(named)}")
+    return service, [*remarks, "No watchdog guards the container."]
+
+
+def _gpus(devices: str | None, count: int | str) -> Service:
+    which = {"device_ids": devices.split(",")} if devices else {"count": count}
+    return {"resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}}
+
+
+def _vllm_image(chosen: Recommendation) -> tuple[Service, list[str]]:
     command, spec = chosen.command, chosen.spec
-    release, _, build = spec.engine_version.partition("+")
-    on_cpu = "cpu" in build
+    release, on_cpu = spec.engine_version.partition("+")[0], is_cpu_build(spec.engine_version)
     tag = f"v{release}" if re.fullmatch(r"[\d.]+", release) else "latest"
     port = command.get("port") or 8000
     host = next(iter(command.values("host")), "0.0.0.0").replace("localhost", "127.0.0.1")
     inside = command.with_settings({"host": "0.0.0.0"})
-    service: dict[str, Any] = {
+    service: Service = {
         "image": f"vllm/vllm-openai{'-cpu' if on_cpu else ''}:{tag}",
         "entrypoint": ["vllm", "serve"],
         "command": [_word(command, word) for word in inside.argv[2:]],
@@ -42,13 +113,8 @@ def render(chosen: Recommendation) -> str:
         "oom_score_adj": 1000,
     }
     if not on_cpu:
-        visible = command.env.get("CUDA_VISIBLE_DEVICES")
-        which = {"device_ids": visible.split(",")} if visible else {"count": gpus_used(command)}
-        service["deploy"] = {
-            "resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}
-        }
-    header = chosen.comments("The study measured the engine outside this image, and no watchdog guards the container.")
-    return header + yaml.safe_dump({"services": {"vllm": service}}, sort_keys=False, width=10_000)
+        service["deploy"] = _gpus(visible_devices(command), gpus_used(command))
+    return service, ["The study measured the engine outside this image, and no watchdog guards the container."]
 
 
 def _volumes(command: ServeCommand, folder: Path) -> list[dict[str, object]]:

@@ -9,7 +9,7 @@ def render(chosen: Recommendation) -> str:
     command = chosen.command
     content = {
         "command": command.argv,
-        "env": command.env,
+        "env": command.outer_env,
         "secrets": command.secrets,
         "trial": chosen.trial,
         "confirmed": chosen.confirmed,

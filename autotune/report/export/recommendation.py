@@ -6,7 +6,7 @@ from autotune.engine.command import ServeCommand
 from autotune.errors import AutotuneError, InputError
 from autotune.study.record import Record
 from autotune.study.spec import Spec
-from autotune.study.words import LIVE_WARNING, client_advice, client_timeout_s, explain, job_seconds
+from autotune.study.words import LIVE_WARNING, client_advice, client_timeout_s, explain, job_seconds, lossy_warning
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def recommend(record: Record, number: int | None) -> Recommendation:
         caveats = [f"Unconfirmed: trial {number} is one measurement of the search, and not the verdict."]
         caveats += [LIVE_WARNING] if trial.live else []
         caveats += [] if trial in record.field.feasible() else ["It misses the study's limits."]
-        caveats += record.judge.failures(trial.command)
+        caveats += lossy_warning(record, trial) + record.judge.failures(trial.command)
     return Recommendation(
         record.spec,
         record.command_of(trial),

@@ -3,9 +3,10 @@
 import getpass
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from autotune.engine.command import ServeCommand
+from autotune.engine.command import Flag, ServeCommand
 from autotune.report.export.recommendation import Recommendation
 from autotune.units import MIB
 
@@ -14,6 +15,10 @@ _SECRETS_FILE = "/etc/vllm/secrets.env"
 
 def render(chosen: Recommendation) -> str:
     command, spec = chosen.command, chosen.spec
+    if container := command.container:
+        # The service stays in the foreground, and systemd restarts it.
+        container = container.without("detach", "interactive", "tty", "restart", "rm", "name")
+        command = replace(command, container=container.with_options(Flag("rm")))
     script = shutil.which("autotune", path=Path(sys.executable).parent)
     guard = [script] if script else [sys.executable, "-m", "autotune"]
     guard += ["guard", "--memory-floor", f"{spec.floor // MIB}MiB", "--"]
@@ -22,10 +27,11 @@ def render(chosen: Recommendation) -> str:
     # The engine reads a secret variable by its own name, whichever variable the user's shell took it from.
     in_arguments = [name for word in command.argv if (name := command.secret_in(word))]
     needed = list(dict.fromkeys([*(name for name in command.env if name not in command.plain_env), *in_arguments]))
+    plain = {} if container else command.plain_env
     service = [
         f"User={getpass.getuser()}",
         f"WorkingDirectory={spec.folder.replace('%', '%%') if spec.folder.isprintable() else '~'}",
-        *(f"Environment={_quote(f'{name}={value}')}" for name, value in command.plain_env.items()),
+        *(f"Environment={_quote(f'{name}={value}')}" for name, value in plain.items()),
         *([f"EnvironmentFile={_SECRETS_FILE}"] if needed else []),
         # systemd reads an unset variable as empty, and with an empty key vLLM lets everybody in.
         *(f"ExecStartPre=/bin/sh -c 'test -n \"$${name}\"'" for name in needed),

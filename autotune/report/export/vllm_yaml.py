@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 
 import yaml
 
@@ -23,8 +24,12 @@ def render(chosen: Recommendation) -> str:
         else:
             # vLLM drops `key: false`, so a flag that is off is written `no-key: true`.
             content[flag.name] = _scalar(flag.values[0]) if flag.values else True
-    variables = [f"{name}={command.quote([value])}" for name, value in command.env.items()]
-    start = " ".join([*variables, command.quote([command.executable, "serve", "--config", "serve.yaml", *outside])])
+    variables = [f"{name}={command.quote([value])}" for name, value in command.outer_env.items()]
+    words = [command.executable, "serve", "--config", "serve.yaml"]
+    if container := command.container:
+        words = [*chain(*command.run_phrases), "-v", "./serve.yaml:/serve.yaml:ro", container.image, *container.entry]
+        words += ["--config", "/serve.yaml"]
+    start = " ".join([*variables, command.quote([*words, *outside])])
     header = chosen.comments("Save this as serve.yaml, and start it with:", f"  {start}")
     return header + yaml.safe_dump(content, sort_keys=False, width=10_000)
 

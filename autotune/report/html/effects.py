@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
-from autotune.engine.command import to_number
+from autotune.engine.command import is_variable, to_number
 from autotune.runner.outcome import Outcome
 from autotune.store.records import Trial
 from autotune.study.record import Record
@@ -78,7 +78,7 @@ class Effects:
 
     def _of_flag(self, flag: str, flags: Sequence[str], trials: Sequence[Trial]) -> Effect:
         return self._effect(
-            f"--{flag}",
+            flag if is_variable(flag) else f"--{flag}",
             trials,
             lambda trial: str(trial.settings.get(flag, DEFAULT)),
             lambda trial: tuple(trial.settings.get(other) for other in flags if other != flag),

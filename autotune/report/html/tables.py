@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from autotune.engine.rules import gpus_used
 from autotune.report.html.effects import Effect, Effects
 from autotune.store.records import Check, Trial
 from autotune.study.record import Record
 from autotune.study.rule import throughput
-from autotune.study.words import marks, settings_of
+from autotune.study.words import drift_marks, marks, settings_of
 from autotune.units import count, format_duration
 
 _LISTED = 12
@@ -26,18 +27,20 @@ class Table:
 def trials(record: Record, shown: Sequence[Trial], names: Mapping[int, Sequence[str]], focus: Trial | None) -> Table:
     field, rule = record.field, record.spec.rule
     axes = list(dict.fromkeys([rule.latency, *(limit.axis for limit in rule.limits)]))
-    figures = ["Tokens/s", *["Goodput"] * bool(rule.limits), *map(str, axes)]
+    per_gpu = any(gpus_used(trial.command) > 1 for trial in shown)
+    figures = ["Tokens/s", *["Per GPU"] * per_gpu, *["Goodput"] * bool(rule.limits), *map(str, axes)]
     rows = []
     for trial in shown:
         outcome = trial.outcome
         cells = [""] * len(figures)
         remarks: list[str] = [] if outcome.state == "complete" else [outcome.state]
         if outcome.state == "complete":
-            speeds = [throughput(outcome), *[rule.goodput(outcome) or 0] * bool(rule.limits)]
+            speeds = [throughput(outcome), *[throughput(outcome) / gpus_used(trial.command)] * per_gpu]
+            speeds += [rule.goodput(outcome) or 0] * bool(rule.limits)
             cells = [*(f"{speed:,.1f}" for speed in speeds), *(format_duration(axis.of(outcome)) for axis in axes)]
             remarks += ["over the limits"] * (rule.excess(outcome) > 0)
             remarks += ["below the floor"] * (not field.is_measured(trial))
-        remarks += [*names.get(trial.number, ()), *marks(trial)]
+        remarks += [*names.get(trial.number, ()), *drift_marks(record, outcome), *marks(trial)]
         load = "" if outcome.at_start else f"{trial.load:g}"
         rows.append([str(trial.number), settings_of(record, trial), load, *cells, ", ".join(remarks)])
     numbers = [(heading, "number") for heading in (record.spec.load_kind.capitalize(), *figures)]
