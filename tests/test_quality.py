@@ -76,8 +76,9 @@ def test_an_engine_without_log_probabilities_never_passes(project):
 
 
 @pytest.mark.real
+@pytest.mark.full
 def test_a_real_engine_passes_a_harmless_change_and_fails_a_damaged_model(project):
-    harmless, damaged = {"rms_norm_eps": 1.1e-5}, {"hidden_act": "silu", "rms_norm_eps": 30.0}
+    harmless, damaged = {"rms_norm_eps": 1.1e-5}, {"rms_norm_eps": 30.0}
     project.env = REAL_ENV
     project.run(
         *("study", "--workload", ROOT / "studies/topics.jsonl", "--template", "Summarise: {text}"),

@@ -64,7 +64,7 @@ def print_verdict(record: Record) -> None:
 def _print_table(record: Record, title: str, trials: Sequence[Trial], notes: dict[int, list[str]]) -> None:
     if not trials:
         return
-    flags = list(dict.fromkeys(name for trial in record.trials for name in trial.settings))
+    flags = list(dict.fromkeys(name for trial in trials for name in trial.settings))
     per_gpu = any(gpus_used(trial.command) > 1 for trial in trials)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in (

@@ -113,5 +113,5 @@ def explain(log: str, command: ServeCommand, status: int | None) -> Failure:
 
 
 def _sentence(text: str) -> str:
-    first = re.split(r"(?<=\w\w)\. (?=[A-Z])", text.strip())[0].rstrip(".")
+    first = re.split(r"(?<=\w\w)\. (?=[A-Z])", text.strip())[0].rstrip(".:")
     return first[:240] + ("..." if len(first) > 240 else ".")
