@@ -9,7 +9,13 @@ from models import QWEN_MOE
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.flags import parse_help, problems_in
-from autotune.engine.installation import carried_variables, engine_environment, find_executable, inspect_installation
+from autotune.engine.installation import (
+    carried_variables,
+    engine_environment,
+    find_executable,
+    inspect_installation,
+    tool_path,
+)
 from autotune.engine.model import shape_from_config
 from autotune.engine.parse import parse_command
 from autotune.engine.rules import why_invalid
@@ -167,3 +173,11 @@ def test_a_launch_has_only_the_variables_that_the_export_carries(monkeypatch):
     assert carried_variables() == {"CUDA_VISIBLE_DEVICES": "", "VLLM_A": "1"}
     launched = engine_environment({"VLLM_C": "2"})
     assert [launched.get(name) for name in ("VLLM_A", "VLLM_C", "TERM")] == [None, "2", "xterm"]
+
+
+def test_an_engine_outside_the_path_gets_its_own_build_tools(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    (tmp_path / "vllm").touch(0o755)
+    assert tool_path(str(tmp_path / "vllm")) == {}
+    (tmp_path / "ninja").touch(0o755)
+    assert tool_path(str(tmp_path / "vllm")) == {"PATH": f"{tmp_path}:/nowhere"}

@@ -101,9 +101,10 @@ def test_each_value_that_needs_a_launch_is_tried_alone_first(project):
     assert any(launch["flags"]["async-scheduling"] is False for launch in project.events("launch"))
 
 
-def test_tensor_and_data_parallelism_divide_a_fixed_count(project):
+@pytest.mark.parametrize("flag", ["-tp", "-dp"])
+def test_tensor_and_data_parallelism_divide_a_fixed_count(project, flag):
     options = ("--preset", "parallelism", "--tune", "max-num-seqs=2", "--trials", "9", "--gpus", "0,1,2,3")
-    done = study(project, *options, "--no-unified-memory", serve=("-tp", "4", "--max-num-seqs", "2"))
+    done = study(project, *options, "--no-unified-memory", serve=(flag, "4", "--max-num-seqs", "2"))
     flags = [launch["flags"] for launch in project.events("launch")]
     splits = sorted((each["tensor-parallel-size"], each["data-parallel-size"]) for each in flags)
     assert splits == [(1, 4), (2, 2), (4, 1)]

@@ -2,9 +2,12 @@
 
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from autotune.engine.endpoint import Counters, Endpoint
-from autotune.replay.client import Replay
+
+if TYPE_CHECKING:  # Commands that only read a study are spared the openai client's import.
+    from autotune.replay.client import Replay
 
 DEFAULT_STALL_S = 120
 # A scrape costs the server about 10 ms, which it takes from the streams.
@@ -33,7 +36,7 @@ class EngineWatch:
         self._moved = time.monotonic()
         self._next = self._moved + _INTERVAL_S / 5
 
-    def quiet_for(self, replay: Replay) -> float:
+    def quiet_for(self, replay: "Replay") -> float:
         """Seconds in which requests were waiting and nothing moved. Call it often."""
         now = time.monotonic()
         if self._first and now >= self._next:

@@ -30,6 +30,7 @@ from autotune.study.record import Record
 from autotune.study.work import Work, warm_up
 
 Attempt = Trial | Check
+_MOST_SEATS_LOST = 5
 
 
 class OutOfTime(Exception):
@@ -64,7 +65,7 @@ class Bench:
         """The running engine's loads so far, each with the lowest available memory."""
         self.neighbours = shop.hosts[shop.placement.seats[seat].boot_id]
         self._footprint: Footprint | None = None
-        self._watchdogs_lost = 0
+        self._watchdogs_lost = self._seats_lost = 0
         self._retired = False
 
     @contextlib.contextmanager
@@ -138,6 +139,9 @@ class Bench:
         """Stores the attempt that the engine did not survive. Raises if the study cannot go on."""
         outcome, reason = abort.outcome, str(abort.outcome.reason)
         if self.number is None:
+            self._seats_lost += 1
+            if self._seats_lost > _MOST_SEATS_LOST:
+                raise AutotuneError(f"Workers keep dying before their launch. {reason}", "Find what kills them.")
             self.shop.listener.warn(reason)
             self.close()
             return

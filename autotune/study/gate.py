@@ -1,6 +1,7 @@
 """The quality gate: with --allow-lossy, each kind of engine must answer nearly as the baseline does."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from autotune.engine.command import ServeCommand, Settings, describe_settings
 from autotune.engine.live import LIVE_FLAGS
@@ -8,10 +9,12 @@ from autotune.engine.rules import is_lossy
 from autotune.errors import InputError
 from autotune.replay.answers import Drift, NoAnswer, compare
 from autotune.replay.calls import Call
-from autotune.runner.launch import Launch
 from autotune.runner.outcome import Aborted, Outcome
 from autotune.study.record import Record
 from autotune.study.spec import Reference
+
+if TYPE_CHECKING:
+    from autotune.runner.launch import Launch
 
 _IN_FLIGHT = 4
 
@@ -33,7 +36,7 @@ def known_drifts(record: Record) -> dict[str, Drift]:
     return {flavour(each.command, baseline): each.outcome.drift for each in record.trials if each.outcome.drift}
 
 
-def take_reference(launch: Launch, calls: Sequence[Call], in_flight: int) -> Reference:
+def take_reference(launch: "Launch", calls: Sequence[Call], in_flight: int) -> Reference:
     """The answers twice, in a batch and alone, since rounding depends on the shape of the batch."""
     try:
         answers, again = launch.answers(calls, min(in_flight, _IN_FLIGHT)), launch.answers(calls, 1)
@@ -45,7 +48,7 @@ def take_reference(launch: Launch, calls: Sequence[Call], in_flight: int) -> Ref
     return Reference(tuple(answers), compare(answers, again).distance)
 
 
-def measure_drift(launch: Launch, calls: Sequence[Call], in_flight: int, reference: Reference) -> Drift:
+def measure_drift(launch: "Launch", calls: Sequence[Call], in_flight: int, reference: Reference) -> Drift:
     try:
         return compare(reference.answers, launch.answers(calls, min(in_flight, _IN_FLIGHT)), reference.noise)
     except NoAnswer as error:

@@ -87,7 +87,9 @@ class Mirror:
             if value and name in space and all(isinstance(each, int) for each in space[name])
         }
         settings = {name: UNSET for name, values in space.items() if UNSET in values} | settings | trial.settings
-        params = {name: _param(value, space.get(name, ()), spec.baseline.get(name)) for name, value in settings.items()}
+        params = {
+            name: _param(settings[name], space[name], spec.baseline.get(name)) for name in space if name in settings
+        }
         loads: Sequence[Value] = setup.loads if setup else spec.loads
         # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
         params[spec.load_kind] = _param(trial.load, loads, None if spec.load_kind == "concurrency" else 1.0)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from autotune.engine.command import UNSET, Flag, ServeCommand, Value, same
+from autotune.engine.command import UNSET, Flag, ServeCommand, Value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.live import CHUNK, TOKENS
 from autotune.engine.rules import DATA, TENSOR, context_length, gpus_used, is_lossy, why_invalid
@@ -40,6 +40,11 @@ class Situation:
     def hybrid(self) -> bool:
         return bool(self.accountant.shape and self.accountant.shape.hybrid)
 
+    @property
+    def token_budget(self) -> float:
+        """The highest that is searched, or 0 if it is left to the engine."""
+        return max(to_number(value) or 0 for value in self.space.get(TOKENS, [self.baseline.setting(TOKENS)]))
+
     def sets(self, *names: str) -> bool:
         return any(flag.subject.partition(".")[0] in names for flag in self.baseline.flags)
 
@@ -67,7 +72,7 @@ def _chunk(s: Situation) -> Offer:
         return "chunked prefill is off"
     if s.longest_prompt < _LONG_PROMPT:
         return f"no prompt reaches {_LONG_PROMPT} tokens"
-    budget = max(map(float, s.space.get(TOKENS, ())), default=s.baseline.number(TOKENS) or 2048)
+    budget = s.token_budget or 2048
     # A hybrid model's blocks can be over a thousand tokens, and older engines refuse a threshold below one.
     sizes = doublings(2048 if s.hybrid else 128, 32768)
     return [size for size in sizes if size < min(s.longest_prompt, budget)][-3:] or "the token budget is cap enough"
@@ -79,7 +84,7 @@ def _chunked_prefill(s: Situation) -> Offer:
     if s.hybrid:
         return "a hybrid model needs it on"
     context = context_length(s.baseline, s.accountant.shape)
-    budget = max(map(float, s.space.get(TOKENS, ())), default=s.baseline.number(TOKENS) or 0)
+    budget = s.token_budget
     return [False] if context and context <= budget else "switching it off needs a token budget of the whole context"
 
 

@@ -5,6 +5,7 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from autotune.report.html.effects import Effect, Effects
@@ -81,6 +82,7 @@ def against_load(record: Record, focus: Trial, name: str) -> tuple[Json, Json]:
     chosen = [curves.pop(focus.command.key)]
     baseline = [curves.pop(key) for key, curve in list(curves.items()) if curve[0].baseline]
     loads = sorted({trial.load for trial in measured})
+    hovers = {trial.number: _hover(result_line(record, trial)) for trial in measured}
     x_axis = _axis(_LOADS[record.spec.load_kind]) | {"type": "log", "tickvals": loads, "tickformat": ",~g"}
 
     def plot(figure: Callable[[Trial], float], title: str, *more: Json) -> Json:
@@ -92,7 +94,7 @@ def against_load(record: Record, focus: Trial, name: str) -> tuple[Json, Json]:
                 "mode": "lines+markers",
                 "x": [each and each.load for each in points],
                 "y": [each and figure(each) for each in points],
-                "hovertext": [each and _hover(result_line(record, each)) for each in points],
+                "hovertext": [each and hovers[each.number] for each in points],
                 "line": {"color": color, "width": width},
                 "marker": {"size": 3 + 2 * width, "symbol": symbol},
             }
@@ -259,5 +261,6 @@ def _text(text: str, most: int = 200) -> str:
     return html.escape(text if len(text) <= most else text[: most - 1] + "…", quote=False)
 
 
+@lru_cache(20_000)
 def _hover(text: str) -> str:
     return "<br>".join(map(_text, textwrap.wrap(text, 44, break_on_hyphens=False, max_lines=10)))
