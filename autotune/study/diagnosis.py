@@ -88,7 +88,8 @@ def _installation(
     except InputError as error:
         if options.vllm:
             raise
-        found.remarks.append(f"{error.message} So only flags that are known to be dead are caught; --vllm names one.")
+        remedy = "" if command.container else "; --vllm names one"
+        found.remarks.append(f"{error.message} So only flags that are known to be dead are caught{remedy}.")
         return None
 
 

@@ -205,11 +205,15 @@ class Search:
         record, field = self._record, self._record.field
         if len(self._launch_flags) < 2 or not (best := field.choose(field.feasible())):
             return []
+        anchor = snapped(best.settings, self.space)
         # A long list of values is a range, which the sampler covers better.
         for name in (name for name in self._launch_flags if len(self.space[name]) <= _SCREENED_VALUES):
             tried = [trial.command.setting(name) for trial in record.binding_trials]
             for value in (value for value in self.space[name] if not any(same(value, each) for each in tried)):
-                wanted = snapped(best.settings, self.space) | {name: value}
+                # A change can be read only against the same settings without it.
+                if self.open_loads(anchor) and not self._why_not(self._trial(anchor, self.loads[0])):
+                    return [anchor]
+                wanted = anchor | {name: value}
                 if record.command_for(wanted).key in self._taken:
                     continue
                 for choices in ([wanted] if self.open_loads(wanted) else [], self._around(wanted)):

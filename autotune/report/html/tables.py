@@ -78,7 +78,7 @@ def effects(judged: Effects, found: Sequence[Effect], noise: float) -> Table:
         changes = (f"{ratio - 1:+,.{0 if abs(ratio - 1) > 0.1 else 1}%}" for ratio in (pair.throughput, pair.latency))
         rows.append([effect.name, reading, f"{pair.worse} → {pair.better}", *changes, str(pair.pairs)])
     numbers = [(heading, "number") for heading in ("Throughput", str(judged.record.spec.rule.latency), "Pairs")]
-    texts = [(heading, "text") for heading in (f"Finding, for {judged.metric}", "Largest change")]
+    texts = [(f"Finding, for {judged.metric}", "text"), ("Largest change", "code")]
     return Table([("Flag or load", "code"), *texts, *numbers], rows)
 
 
