@@ -68,6 +68,7 @@ def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, i
         assert list(docker.running) == ["mine"]
 
 
+@pytest.mark.full
 def test_every_export_keeps_the_container(project, docker):
     options = ("--gpus", "device=1", "--ipc=host", "--restart", "always", "--oom-score-adj", "5", "-d", "-e", "A=$x")
     project.run(*STUDY, "--trials", 1, *pasted(project, *options))
@@ -84,6 +85,7 @@ def test_every_export_keeps_the_container(project, docker):
     assert "serve.yaml:/serve.yaml:ro serves --config /serve.yaml" in project.run("export", "--format", "yaml").stdout
 
 
+@pytest.mark.full
 def test_flags_are_learnt_once_for_an_image_and_a_new_image_is_a_new_study(project, docker):
     command = (*STUDY, "--trials", 1, *pasted(project))
     assert "no flag --max-num-seq" in project.run(*command, "--max-num-seq", "4", status=2).stderr
@@ -127,6 +129,7 @@ def test_the_container_ends_whatever_is_killed(project, docker, victims):
 
 
 @pytest.mark.serial
+@pytest.mark.full
 def test_the_guard_ends_a_container_that_takes_the_hosts_memory(project, docker):
     project.fake(faults=[{"kind": "hog", "bytes": 5 * GIB, "seconds": 2, "when": {"max-num-seqs": 2}}])
     floor = f"{(available_memory() - 3 * GIB) // MIB}MiB"

@@ -33,12 +33,14 @@ def test_launches_have_their_own_gpus_and_ports_and_no_trial_is_made_twice(proje
     assert not project.living_engines()
 
 
+@pytest.mark.full
 def test_the_limit_on_trials_counts_those_that_are_running(project):
     project.study(*TWO, "--tune", "max-num-seqs=1,2,3,4", "--trials", "3")
     assert len(project.show()["trials"]) == 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.full
 def test_an_interruption_ends_every_launch_and_the_study_resumes(project, number):
     project.fake(faults=[{"kind": "hang", "when": {"max-num-seqs": {"max": 4}}}])
     arguments = project.study_arguments(*TWO, "--no-unified-memory", "--tune", "max-num-seqs=1,2")
@@ -54,6 +56,7 @@ def test_an_interruption_ends_every_launch_and_the_study_resumes(project, number
     assert sorted(trial["state"] for trial in project.show()["trials"]) == ["complete"] * 6 + ["interrupted"] * 2
 
 
+@pytest.mark.full
 def test_a_worker_that_dies_is_replaced(project):
     project.fake(faults=[{"kind": "hang", "when": {"max-num-seqs": 1}, "once": str(project.folder / "once")}])
     running = project.start(*project.study_arguments(*TWO, "--tune", "max-num-seqs=1"))

@@ -44,6 +44,7 @@ def test_every_command_works_and_the_password_goes_nowhere(project, postgres):
     assert PASSWORD not in str([*everything[1:], [(each.stdout, each.stderr) for each in said]])
 
 
+@pytest.mark.full
 def test_one_host_runs_a_study_and_the_others_watch(project, postgres, tmp_path):
     project.fake(faults=[{"kind": "hang"}])
     db = postgres.new_database()
@@ -61,6 +62,7 @@ def test_one_host_runs_a_study_and_the_others_watch(project, postgres, tmp_path)
     assert not project.living_engines()
 
 
+@pytest.mark.full
 def test_a_server_that_goes_away_loses_no_finished_trial(project, postgres):
     project.fake(
         faults=[{"kind": "stall", "seconds": 3, "when": {"max-num-seqs": 1}, "once": str(project.folder / "once")}]

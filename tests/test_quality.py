@@ -66,6 +66,7 @@ def test_the_verdict_states_the_drift_beyond_the_baselines_own(project):
     assert "no test of accuracy" in done.stdout
 
 
+@pytest.mark.full
 def test_an_engine_without_log_probabilities_never_passes(project):
     project.fake(faults=[{"kind": "no_logprobs", "when": {"kv-cache-dtype": "fp8"}}])
     study(project, *LOSSY)

@@ -26,6 +26,7 @@ def study(record):
     return autotune.open_study(record.store.database.path)
 
 
+@pytest.mark.full
 def test_the_command_reports_a_study_that_it_ran(project: Project):
     project.study("--tune", "max-num-seqs=4", "--concurrency", "4")
     assert "autotune-report.html" in project.run("report", "--slo", "e2e.p95<=1ms").stdout

@@ -168,6 +168,7 @@ def test_a_failed_handshake_falls_back_to_real_launches(project, study, caplog, 
     assert sorted(launched(project)[-2:]) == [1, 2]
 
 
+@pytest.mark.full
 def test_live_trials_that_real_launches_contradict_are_set_aside(project, study, caplog):
     project.fake(step_s=0.02, faults=[{"kind": "subclass", "mode": "flattered"}])
     result = study(tune=["max-num-seqs=4"], confirm=2)
@@ -238,6 +239,7 @@ def test_failures_are_tried_again_only_when_asked(project, study):
     assert states(study(relaunch=True, retry=True))[4, 4] == "complete"
 
 
+@pytest.mark.full
 def test_a_finalist_that_dies_in_the_burst_is_replaced(project, study):
     project.fake(step_s=0.01, faults=[{"kind": "crash", "in_flight": 100, "when": {"max-num-seqs": 8}}])
     result = study(
@@ -247,6 +249,7 @@ def test_a_finalist_that_dies_in_the_burst_is_replaced(project, study):
     assert result.trials[result.verdict.trial].settings != {"max-num-seqs": 8}
 
 
+@pytest.mark.full
 def test_a_budget_that_cannot_hold_the_rounds_says_so_and_how_to_confirm(project):
     project.fake(startup_s=1)
     options = ("--tune", "max-num-seqs=4", "--concurrency", "4", "--budget", "12s", "--confirm", "4")
@@ -298,6 +301,7 @@ def test_a_real_hog_is_stopped_and_the_study_goes_on(project, study, under_load)
 
 
 @pytest.mark.serial
+@pytest.mark.full
 def test_a_baseline_that_trips_at_start_up_retreats_to_a_lower_cap(project, study):
     project.fake(faults=[{"kind": "hog", "bytes": 5 * GIB, "once": str(project.folder / "once")}])
     floor = f"{(available_memory() - 4 * GIB) // MIB}MiB"
