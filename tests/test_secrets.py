@@ -108,12 +108,21 @@ def test_a_secret_in_the_engines_error_is_scrubbed(project):
         ((), [f"api-key={KEY}"]),
         ((), [f"\u2014api-key={KEY}"]),
         ((), ["--hf-token", KEY, KEY]),
+        ((), ["--api-key", f"-{KEY}"]),
+        ((), [f"--api-key=-{KEY}"]),
         (("--tune", f"api-key={KEY},b"), []),
     ],
 )
 def test_a_refusal_does_not_quote_the_secret(project, options, serve):
     result = study(project, *options, serve=serve, status=2)
     assert KEY not in result.stdout + result.stderr
+
+
+def test_a_key_that_looks_like_a_flag_is_sent_to_its_variable():
+    with pytest.raises(InputError, match="starts with a hyphen") as caught:
+        hide_secrets(parse_command(f"vllm serve m --api-key -{KEY}")[0])
+    assert "VLLM_API_KEY" in caught.value.remedy
+    assert parse_command("vllm serve m --hf-token -tp 2")[0].get("tensor-parallel-size") == 2
 
 
 def test_a_model_address_with_a_password_is_refused():

@@ -10,6 +10,7 @@ import yaml
 
 from autotune.engine.command import Container, Flag, ServeCommand
 from autotune.engine.docker import host_path, is_client, parse_run
+from autotune.engine.secrets import is_secret
 from autotune.engine.shell import split_words
 from autotune.errors import InputError
 
@@ -143,7 +144,7 @@ def _flags(words: list[str]) -> list[Flag]:
     for word in words:
         if level := re.fullmatch(r"-O(\d)", word):
             flags.append(Flag("optimization-level", (level[1],), (word,)))
-        elif _is_flag(word):
+        elif _is_flag(word) and not _is_misread_secret(word, flags):
             name, assigns, value = word.partition("=")
             _check_hyphens(name)
             flags.append(Flag(flag_name(name), (value,) if assigns else (), (word,)))
@@ -156,6 +157,13 @@ def _flags(words: list[str]) -> list[Flag]:
                 "Remove it. If it is meant as a flag, start it with two plain hyphens.",
             )
     return flags
+
+
+def _is_misread_secret(word: str, before: list[Flag]) -> bool:
+    """A random key can start with a hyphen, and must not be quoted as an unknown flag."""
+    short = word.lstrip("-").partition("=")[0].partition(".")[0]
+    awaited = before and not before[-1].values and is_secret(before[-1].name, word)
+    return bool(awaited) and not word.startswith("--") and short not in _ALIASES
 
 
 def _check_hyphens(written: str) -> None:

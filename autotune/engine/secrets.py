@@ -68,6 +68,12 @@ def hide_secrets(command: ServeCommand) -> tuple[ServeCommand, Secrets]:
         if not any(is_sensitive(flag.name, value) for value in flag.values):
             return flag
         name = _VARIABLE_OF_FLAG.get(flag.name) or "VLLM_" + re.sub(r"\W", "_", flag.name).upper()
+        if any(value.startswith("-") for value in flag.values):
+            variable = flag.name in ("api-key", *_VARIABLE_OF_FLAG)
+            raise InputError(
+                f"The secret of --{flag.name} starts with a hyphen, so vLLM would read it as a flag.",
+                f"Leave the flag out, and export the secret as {name}." if variable else "Use another secret.",
+            )
         return Flag(flag.name, tuple(hide(name, value) for value in flag.values))
 
     def hide_option(option: Flag) -> Flag:
