@@ -23,9 +23,16 @@ _EPOCH = datetime(1970, 1, 1)
 _NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d*(?:([.,])\d*)?(?:e[+-]?\d+)?", re.IGNORECASE)
 _FRACTION_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
+# Only the gaps between times matter, so CST may as well be China's.
+_ZONE_HOURS = (
+    {"z": 0, "utc": 0, "gmt": 0, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3}
+    | {"ist": 5.5, "sgt": 8, "hkt": 8, "jst": 9, "kst": 9, "aest": 10, "aedt": 11}
+    | {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+)
 _CLOCK = re.compile(
     r"(?<!\d)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
-    r"\s*(?:z|utc|gmt)?\s*(?:(?P<sign>[+-])(?P<zone_h>\d\d):?(?P<zone_m>\d\d)?)?",
+    rf"\s*(?P<zone>{'|'.join(_ZONE_HOURS)})?"
+    r"\s*(?:(?P<sign>[+-])(?P<zone_h>\d\d):?(?P<zone_m>\d\d)?)?",
     re.IGNORECASE,
 )
 _FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|\b(?:at|of)\b|(?<=\d)(?:st|nd|rd|th|t)\b")
@@ -154,6 +161,8 @@ def _date(text: str) -> tuple[float, float]:
         seconds = hour * 3600 + minute * 60 + round(second, 6)
         if clock["sign"]:
             seconds -= int(clock["sign"] + "1") * (int(clock["zone_h"]) * 3600 + int(clock["zone_m"] or 0) * 60)
+        elif clock["zone"]:
+            seconds -= _ZONE_HOURS[clock["zone"].lower()] * 3600
         text = f"{text[: clock.start()]} {text[clock.end() :]}"
     day_first, month_first = _midnight(text)
     return day_first + seconds, month_first + seconds
