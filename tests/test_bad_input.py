@@ -125,6 +125,14 @@ def test_a_study_file_from_windows(project, encoding):
     assert project.events("launch")[0]["flags"]["seed"] == 7
 
 
+def test_a_study_file_finds_the_model_beside_it(project):
+    (inner := project.folder / "inner").mkdir()
+    (project.folder / "tiny").rename(inner / "tiny")
+    (inner / "a.toml").write_text("model = './tiny'\nworkload = '../work.jsonl'\ntrials = 1\nconfirm = 0\n")
+    invoke(project, "study", "--config", "inner/a.toml", "--vllm", EXECUTABLE, "--requests", "4", "--max-tokens", "2")
+    assert str(inner.resolve() / "tiny") in show(project)["verdict"]["command"]
+
+
 def test_a_study_runs_in_a_folder_whose_name_is_not_utf8(project):
     odd = project.folder / "caf\udce9"
     odd.mkdir()

@@ -1,5 +1,6 @@
 """From the command that the user runs today to the nearest one that is safe to measure."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,8 +29,9 @@ class Given:
 
 def read_given(options: Options, study_file: Path | None, named_model: str | None = None) -> Given:
     """Takes the baseline from a command, a model, or the model that the workload names."""
+    folder = study_file.parent if study_file else Path()
     if options.command:
-        written, warnings = parse_command(options.command, study_file.parent if study_file else Path())
+        written, warnings = parse_command(options.command, folder)
     elif model := options.model or named_model:
         written, warnings = ServeCommand(model), []
     else:
@@ -37,6 +39,8 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
             "Nothing names the model to serve.",
             "Add the command that you run today, as in `-- vllm serve MODEL ...`, or --model MODEL.",
         )
+    if not written.container and not folder.samefile(Path()):
+        written = replace(written, model=_model_beside(folder, written.model))
     env = {name: str(int(value) if isinstance(value, bool) else value) for name, value in (options.env or {}).items()}
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z_0-9]*", name) or "\0" in value:
@@ -57,6 +61,11 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
     carried = {name: value for name, value in carried.items() if not (options.ray and name == VISIBLE)}
     command, secrets = hide_secrets(replace(written, env=carried | written.env))
     return Given(replace(command, env={name: command.env[name] for name in written.env}), command, secrets, warnings)
+
+
+def _model_beside(folder: Path, model: str) -> str:
+    path = os.path.normpath(folder.resolve() / model)
+    return path if os.path.exists(path) else model  # noqa: PTH110 (Path raises on an overlong name)
 
 
 def gpu_list(options: Options) -> list[str]:

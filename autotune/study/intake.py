@@ -63,7 +63,7 @@ def take_in(options: Options, listener: Listener) -> Iterator[Intake]:
 
 def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
     """The quick checks come first, so that a typo does not wait for the engine to be asked."""
-    own_command = bool(options.command)
+    own_command = bool(options.command or options.model)
     options, study_file = complete(options)
     if study_file:
         listener.note(f"Reading {study_file}.")
