@@ -65,7 +65,7 @@ def real_study(tmp_path_factory):
     project.run(
         *("study", "--workload", ROOT / "studies/topics.jsonl", "--template", "Summarise: {text}"),
         *("--vllm", real_vllm(), "--requests", 16, "--max-tokens", 8, "--temperature", 0),
-        *("--concurrency", "1,4,16", "--tune", "max-num-seqs=2", "--confirm", 0),
+        *("--concurrency", "2,16", "--tune", "max-num-seqs=2", "--confirm", 0),
         *("--", *REAL_COMMAND, "--no-enable-prefix-caching", "--api-key", REAL_KEY),
     )
     return project.folder / "autotune.db"

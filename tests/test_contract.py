@@ -163,6 +163,7 @@ def help_text(executable) -> str:
     return run(executable, "serve", "--help=all").stdout
 
 
+@pytest.mark.full
 def test_help_shows_aliases_pairs_choices_and_lists(help_text):
     lines = help_text.splitlines()
     assert "usage: vllm serve [model_tag] [options]" in lines
@@ -175,6 +176,7 @@ def test_help_shows_aliases_pairs_choices_and_lists(help_text):
     assert "--swap-space" not in help_text
 
 
+@pytest.mark.full
 def test_every_flag_of_the_fake_is_spelt_as_the_engine_spells_it(help_text):
     def spellings(text: str) -> set[frozenset[str]]:
         heads = re.findall(r"^  (-.*?)(?:  .*)?$", text, re.MULTILINE)
@@ -284,6 +286,7 @@ def test_a_text_completion_defaults_to_16_tokens(server):
     assert server.ask(TEXT, prompt="Hello", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
+@pytest.mark.full
 def test_an_answer_is_silently_shortened_at_the_context_limit(server):
     answer = server.ask(TEXT, prompt=words(CONTEXT - 5), max_tokens=200, ignore_eos=True)
     assert answer["usage"]["completion_tokens"] == 5

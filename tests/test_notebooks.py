@@ -22,7 +22,6 @@ def test_no_output_is_committed(name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", EXPECTED)
-@pytest.mark.full
 def test_it_runs(name, real_study, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_DB", str(real_study))
     monkeypatch.setenv("PLOTLY_RENDERER", "plotly_mimetype")

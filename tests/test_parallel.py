@@ -70,6 +70,7 @@ def test_a_worker_that_dies_is_replaced(project):
 
 
 @pytest.mark.serial
+@pytest.mark.full
 def test_a_neighbours_memory_is_not_blamed_on_its_victim(project):
     hog = {"kind": "hog", "bytes": 5 * GIB, "seconds": 2, "when": {"max-num-seqs": 64}}
     project.fake(

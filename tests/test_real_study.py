@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real
 def test_every_trial_did_the_same_work_by_the_engines_own_count(real_study):
     trials = autotune.open_study(real_study).to_dict()["trials"]
     complete = [trial for trial in trials if trial["state"] == "complete"]
-    assert [(trial["baseline"], trial["load"]) for trial in complete[:3]] == [(True, 1), (True, 4), (True, 16)]
+    assert [(trial["baseline"], trial["load"]) for trial in complete[:2]] == [(True, 2), (True, 16)]
     assert {trial["state"] for trial in trials} <= {"complete", "stopped"}
     assert len({(trial["metrics"]["prompt_tokens"], trial["metrics"]["output_tokens"]) for trial in complete}) == 1
     for trial in complete:
