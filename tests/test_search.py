@@ -208,6 +208,22 @@ def test_only_a_long_and_clearly_beaten_trial_is_stopped():
     assert "over its limit" in why_stop(limited.field, trial, timings(2, 12), 40, False)
 
 
+@pytest.mark.parametrize(
+    ("flags", "stopped"),
+    [({}, False), ({SEQS: 4}, True), ({SEQS: 16}, False), ({SEQS: 4, "data-parallel-size": 4}, False)],
+)
+def test_requests_that_only_queue_are_not_counted_as_progress(flags, stopped):
+    def waves(size, seconds, number):
+        ends = [(n // size + 1) * seconds for n in range(number)]
+        return tuple(Timing(n, 0, 0, end, end, 1, 1) for n, end in enumerate(ends))
+
+    record = memory_record(loads=(16,))
+    rival = add_trial(record, replace(measured(10, 3), timings=waves(16, 3, 32)), load=16)
+    command = BASELINE.without(SEQS).with_settings(flags)
+    trial = replace(rival, baseline=False, outcome=PENDING, command=command)
+    assert bool(why_stop(record.field, trial, waves(4, 1.5, 12), 32, False)) == stopped
+
+
 def test_loads_past_saturation_are_skipped():
     record = memory_record(loads=(4, 8, 16))
     for load in (4, 8):

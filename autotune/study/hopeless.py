@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autotune.engine.live import SEQS
+from autotune.engine.rules import DATA
 from autotune.replay.metrics import Timing, values_of
 from autotune.store.records import Trial
 from autotune.study.front import Field
@@ -45,15 +47,22 @@ def why_stop(field: Field, trial: Trial, finished: Sequence[Timing], total: int,
     for limit in field.rule.limits:
         if (figure := at_least(limit.axis, finished, total)) > _CLEARLY * limit.seconds:
             return f"{progress}, {limit.axis} was sure to be {format_duration(figure)} or more, over its limit."
-    latency = at_least(field.rule.latency, finished, total)
+    latency, begun = at_least(field.rule.latency, finished, total), len(finished) + _most_running(trial)
     for rival in feasible:
         ends = sorted(timing.due + timing.e2e for timing in rival.outcome.timings)
         if rival.load != trial.load or len(ends) < len(finished) or latency <= _CLEARLY * field.latency(rival):
             continue
-        # On a schedule the arrivals set the throughput. Otherwise it must be well behind too.
-        if scheduled or elapsed > _CLEARLY * ends[min(len(finished) + int(trial.load), len(ends)) - 1]:
+        # On a schedule the arrivals set the throughput. Otherwise it must be well behind too, even if every request
+        # that it has begun ended now.
+        if scheduled or elapsed > _CLEARLY * ends[min(begun, len(ends)) - 1]:
             return f"{progress}, it was far behind trial {rival.number} in both throughput and latency."
     return None
+
+
+def _most_running(trial: Trial) -> int:
+    """Requests beyond the engine's sequence limit only queue."""
+    seqs, replicas = trial.command.number(SEQS) or math.inf, trial.command.number(DATA) or 1
+    return int(min(trial.load, seqs * replicas))
 
 
 def why_skip(field: Field, trial: Trial) -> str | None:
