@@ -2,8 +2,9 @@
 
     python benchmarks/peers.py --optimizer PATH/TO/vllm-opt
 
-Each tool measures each setting once on the real engine, one tool after another. Install vllm-optimizer in an
-environment of its own, without its `runtime` extra. autotune's time includes learning the engine's flags.
+Each tool measures each setting once on the real engine. A machine drifts, so autotune runs afresh before and after each
+peer, which is compared with the mean of those two runs. Each includes learning the engine's flags. Install
+vllm-optimizer in an environment of its own, without its `runtime` extra.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import common
 import yaml
@@ -26,7 +28,7 @@ REQUESTS, OUTPUT_TOKENS, IN_FLIGHT = 32, 24, 16
 FLAGS = common.REAL_COMMAND[3:]
 
 
-def ours(folder: Path, model: str, prompts: list[str]) -> tuple[list[str], Path]:
+def ours(folder: Path, model: str, prompts: list[str]) -> list[str]:
     rows = ({"custom_id": str(n), "url": "/v1/completions", "body": {"prompt": text}} for n, text in enumerate(prompts))
     command = [
         *(sys.executable, "-m", "autotune", "study", "--workload", common.write_rows(folder / "batch.jsonl", rows)),
@@ -36,7 +38,7 @@ def ours(folder: Path, model: str, prompts: list[str]) -> tuple[list[str], Path]
         # The baseline is one of the twelve.
         *("--", "vllm", "serve", model, *FLAGS, "--max-num-seqs", SEQS[-1], "--max-num-batched-tokens", TOKENS[-1]),
     ]
-    return list(map(str, command)), folder / "autotune.db"
+    return list(map(str, command))
 
 
 def bench_options(prompts: Path) -> dict[str, object]:
@@ -89,6 +91,18 @@ def timed(name: str, command: list[str], folder: Path) -> float:
     return time.monotonic() - began
 
 
+def own_time(model: str, prompts: list[str]) -> float:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        seconds = timed("autotune", ours(folder, model, prompts), folder)
+        trials = json.loads(common.autotune("show", "--json", "--db", folder / "autotune.db"))["trials"]
+    states = [trial["state"] for trial in trials]
+    measuring = sum(trial["metrics"]["duration_s"] for trial in trials if trial["metrics"])
+    print(f"autotune: {seconds:.0f} s; {states.count('complete')} settings measured whole, ", end="")
+    print(f"{states.count('stopped')} stopped early; {measuring:.0f} s of measurement", flush=True)
+    return seconds
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--optimizer", help="the vllm-opt executable; left out if not given")
@@ -99,24 +113,19 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = common.write_rows(folder / "prompts.jsonl", ({"prompt": prompt} for prompt in prompts))
-        command, db = ours(folder, model, prompts)
         peers = {"vllm bench sweep": (sweep(folder, model, rows), "sweep/**/run=0.json")}
         if arguments.optimizer:
             peers["vllm-optimizer"] = optimizer(arguments.optimizer, folder, model, rows), "optimizer/**/results.json"
-        own_s = timed("autotune", command, folder)
-        trials = json.loads(common.autotune("show", "--json", "--db", db))["trials"]
-        states = [trial["state"] for trial in trials]
-        measuring = sum(trial["metrics"]["duration_s"] for trial in trials if trial["metrics"])
-        print(f"autotune: {own_s:.0f} s; {states.count('complete')} settings measured whole, ", end="")
-        print(f"{states.count('stopped')} stopped early; {measuring:.0f} s of measurement", flush=True)
-        times = []
+        own, ratios = [own_time(model, prompts)], {}
         for peer, (command, pattern) in peers.items():
-            times.append(timed(peer, command, folder))
+            seconds = timed(peer, command, folder)
             durations = [json.loads(path.read_text())["duration"] for path in folder.glob(pattern)]
-            print(f"{peer}: {times[-1]:.0f} s; {len(durations)} settings; {sum(durations):.0f} s of measurement")
-            sys.stdout.flush()
-    print(f"The faster peer takes {min(times) / own_s:.1f} times as long (target: 4).")
-    return common.conclude(min(times) >= 4 * own_s)
+            print(f"{peer}: {seconds:.0f} s; {len(durations)} settings; {sum(durations):.0f} s of measurement")
+            own.append(own_time(model, prompts))
+            ratios[peer] = seconds / fmean(own[-2:])
+    for peer, ratio in ratios.items():
+        print(f"{peer} takes {ratio:.2f} times as long (target: 4).")
+    return common.conclude(min(ratios.values()) >= 4)
 
 
 if __name__ == "__main__":
