@@ -56,7 +56,9 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise InputError("--ray needs Ray, which is not installed.", "Install the extra: autotune[ray].") from None
+            raise InputError(
+                "--ray needs Ray, which is not installed.", "In autotune's clone, run: pip install '.[ray]'"
+            ) from None
         self._ray: Any = ray
         handler = signal.getsignal(signal.SIGTERM)
         self._ours = not ray.is_initialized()
