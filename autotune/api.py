@@ -6,18 +6,18 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from autotune.core import study as core
+from autotune.core.measurement import Measurement
+from autotune.core.objective import Goal
 from autotune.report import export, output
 from autotune.report.summary import summary
 from autotune.report.table import trials_csv
+from autotune.report.text.lines import result_line
+from autotune.report.text.narration import Narrator
 from autotune.store.database import DEFAULT_DB
 from autotune.store.location import open_database
-from autotune.store.records import Check
-from autotune.store.records import Trial as StoredTrial
-from autotune.store.store import find_study
-from autotune.study.listener import Listener
-from autotune.study.options import Goal, Options
-from autotune.study.record import Record
-from autotune.study.words import result_line
+from autotune.store.store import Store, find_study
+from autotune.tuner.options import Options
 
 _log = logging.getLogger("autotune")
 
@@ -46,6 +46,7 @@ class Verdict:
     trial: int
     summary: str
     caveats: list[str]
+    answer: Literal["use", "keep", "no answer yet"] = "use"
 
 
 Public = TypeVar("Public", Trial, Verdict)
@@ -54,13 +55,13 @@ Public = TypeVar("Public", Trial, Verdict)
 class Study:
     """A study as it was when it was read. Get one from `run_study` or `open_study`."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._summary = summary(record)
+    def __init__(self, study: core.Study, store: Store) -> None:
+        self._study, self._store = study, store
+        self._summary = summary(study, store)
 
     @property
     def name(self) -> str:
-        return self._record.store.name
+        return self._study.name
 
     @property
     def trials(self) -> list[Trial]:
@@ -80,7 +81,7 @@ class Study:
         self, *, goal: Goal | None = None, latency: str | None = None, slo: str | Sequence[str] | None = None
     ) -> "Study":
         """The same trials under another goal or other limits. It needs no engine, and stores nothing."""
-        return Study(self._record.judged_by(self._record.spec.rule.changed(goal, latency, slo)))
+        return Study(self._study.judged_by(self._study.spec.objective.changed(goal, latency, slo)), self._store)
 
     def export(
         self,
@@ -88,40 +89,40 @@ class Study:
         *,
         trial: int | None = None,
     ) -> str:
-        return export.render(export.recommend(self._record, trial), format)
+        return export.render(export.recommend(self._study, trial), format)
 
     def report(self, path: str | Path = "autotune-report.html") -> Path:
         """Writes the offline HTML report, or the trials if the path ends in `.csv`, and returns the path."""
-        return output.write(self._record, path)
+        return output.write(self._study, self._store, path)
 
     def to_csv(self) -> str:
         """The trials, one to a row."""
-        return trials_csv(self._record)
+        return trials_csv(self._study)
 
     def to_dict(self) -> dict[str, Any]:
         """What `autotune show --json` prints."""
-        return summary(self._record)
+        return summary(self._study, self._store)
 
 
 def run_study(options: Options) -> Study:
     """Runs a study, or resumes it. Progress goes to the `autotune` logger."""
-    from autotune.study.run import open_run
+    from autotune.tuner.run import open_run
 
     with open_run(options, _Logging()) as run:
-        record = run.go()
-    return Study(record)
+        return Study(run.go(), run.store)
 
 
 def open_study(db: str | Path = DEFAULT_DB, name: str | None = None) -> Study:
     """The study with this name, or the latest. It may still be running."""
-    return Study(Record.load(find_study(open_database(db), name)))
+    store = find_study(open_database(db), name)
+    return Study(store.load(), store)
 
 
 def _public(kind: type[Public], values: dict[str, Any]) -> Public:
     return kind(**{field.name: values[field.name] for field in fields(kind)})
 
 
-class _Logging(Listener):
+class _Logging(Narrator):
     def plan(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
         _log.info("%s", "\n".join([title, *(f"  {label}: {text}" for label, text in rows)]))
 
@@ -131,5 +132,5 @@ class _Logging(Listener):
     def warn(self, text: str) -> None:
         _log.warning("%s", text)
 
-    def result(self, record: Record, result: StoredTrial | Check) -> None:
-        _log.info("%s", result_line(record, result))
+    def result(self, study: core.Study, measurement: Measurement) -> None:
+        _log.info("%s", result_line(study, measurement))

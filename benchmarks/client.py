@@ -62,7 +62,7 @@ def replay(url: str, requests: int, tokens: int, load: Load) -> tuple[Pass, floa
         running.wait(600)
     began, result = time.time() - running.elapsed, running.result()
     if result.metrics.completed < requests:
-        sys.exit(f"Only {result.metrics.completed} of {requests} requests completed: {running.first_error}")
+        sys.exit(f"Only {result.metrics.completed} of {requests} requests completed: {running.faults[:1]}")
     return result, began
 
 

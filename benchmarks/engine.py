@@ -8,13 +8,13 @@ from pathlib import Path
 
 import common
 
+from autotune.core.outcome import Failure, Result
 from autotune.engine.command import ServeCommand
 from autotune.engine.parse import parse_command
 from autotune.guard.guarded import default_floor, total_memory
 from autotune.replay.calls import Call, Sampling, make_calls
 from autotune.replay.load import Load
 from autotune.runner.launch import Launch, Order
-from autotune.runner.outcome import Outcome
 from autotune.workload import Request
 
 BASELINE = replace(parse_command(common.REAL_COMMAND)[0], executable=common.REAL_VLLM, env=common.REAL_ENV)
@@ -32,9 +32,9 @@ def calls_for(launch: Launch, requests: Sequence[Request], output_tokens: int | 
     return make_calls(requests, launch.count(requests, output_tokens), Sampling(temperature=0))
 
 
-def measure(launch: Launch, command: ServeCommand, calls: Sequence[Call], in_flight: int) -> Outcome:
+def measure(launch: Launch, command: ServeCommand, calls: Sequence[Call], in_flight: int) -> Result:
     launch.act_as(command)
     outcome = launch.measure(calls, Load("concurrency", in_flight))
-    if outcome.state != "complete":
+    if isinstance(outcome, Failure):
         raise SystemExit(outcome.reason)
     return outcome

@@ -25,9 +25,9 @@ from subprocess import Popen
 import psutil
 from common import conclude, harness, machine, positive
 
+from autotune.core.measurement import Measurement
 from autotune.store.location import open_database
-from autotune.store.records import Check, Trial
-from autotune.store.store import Store, study_specs
+from autotune.store.store import stores_in
 
 MOMENTS = ("start-up", "launch", "pass", "write", "any")
 FAULTS = ("Orphans", "Results lost", "Databases damaged", "Failed resumes")
@@ -44,7 +44,7 @@ class Victim:
         self._project.fake(startup_s=0.1)
         self._db, self._log = Path(folder, "autotune.db"), Path(folder, "output")
         self._project.env["PYTHONUNBUFFERED"] = "1"
-        self.results: list[Trial | Check] = []
+        self.results: list[Measurement] = []
         self.cleanup_s = 0.0
 
     def start(self) -> Popen[str]:
@@ -80,7 +80,7 @@ class Victim:
             print(f"The database cannot be read: {error!r}")
             return faults + Counter({"Databases damaged": 1})
         faults["Results lost"] = sum(result not in stored for result in self.results)
-        speeds = [(_title(each), each.outcome.metrics.output_tokens_per_s) for each in stored if each.outcome.metrics]
+        speeds = [(_title(each), each.result.throughput) for each in stored if not each.failure]
         for kind, number, speed in PRINTED.findall(self._log.read_text()):
             title, shown = (kind, int(number)), float(speed.replace(",", ""))
             faults["Results lost"] += not any(title == name and abs(shown - value) <= 0.5 for name, value in speeds)
@@ -102,7 +102,7 @@ class Victim:
                 stamps.append(path.stat().st_mtime_ns)
         return stamps
 
-    def _stored(self) -> list[Trial | Check]:
+    def _stored(self) -> list[Measurement]:
         """Read from a copy, so that recovering the real file is left to the next run."""
         if not self._db.exists():
             return []
@@ -112,7 +112,7 @@ class Victim:
                 if (found := connection.execute("PRAGMA integrity_check").fetchall()) != [("ok",)]:
                     raise ValueError(found)
             database = open_database(copy)
-            studies = [Store(database, name).contents() for name in study_specs(database)]
+            studies = [store.load() for store in stores_in(database)]
         return [result for study in studies for result in (*study.trials, *study.checks)]
 
     def _orphans(self) -> int:
@@ -136,8 +136,8 @@ class Victim:
         return found
 
 
-def _title(result: Trial | Check) -> tuple[str, int]:
-    return ("Trial", result.number) if isinstance(result, Trial) else ("Round", result.round + 1)
+def _title(result: Measurement) -> tuple[str, int]:
+    return ("Trial", result.number) if result.purpose == "trial" else ("Round", result.round + 1)
 
 
 def main() -> int:

@@ -19,7 +19,8 @@ import common
 import report_studies
 import servers
 
-from autotune.store.records import LaunchRecord, Trial
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt
 from autotune.units import GIB
 
 LOADS = (1, 4, 16, 32, 64)
@@ -27,18 +28,28 @@ TARGET_S = 10
 
 
 def fill(folder: Path, db: str, trials: int, requests: int) -> None:
-    record, noise = report_studies.empty_study(folder, db=db), random.Random(0)
+    stored, noise, entries = report_studies.empty_study(folder, db=db), random.Random(0), []
     memory = tuple((float(second), 9 * GIB + second) for second in range(600))
     grid = itertools.product(range(256, 10**6, 64), range(2, 52), LOADS)
     for number, (tokens, seqs, load) in enumerate(itertools.islice(grid, trials)):
         settings = {"max-num-seqs": seqs, "max-num-batched-tokens": tokens}
-        command, (launch, served) = record.spec.baseline.with_settings(settings), divmod(number, 50)
-        entry = LaunchRecord(
-            launch, command, "search", "", "", 2 * GIB, launch * 600, None, 600, memory=memory, ended=True
-        )
+        command, (launch, served) = stored.study.command_for(settings), divmod(number, 50)
+        if not served:
+            entries.append(
+                LaunchRecord(
+                    number=launch,
+                    command=command,
+                    floor=2 * GIB,
+                    started=launch * 600,
+                    seconds=600,
+                    memory=memory,
+                    ended=True,
+                )
+            )
         outcome = report_studies.measured(load, seqs, slower=noise.uniform(1, 1.2), requests=requests)
-        trial = Trial(number, settings, command, load, outcome, baseline=number < len(LOADS), launch=launch)
-        record.store.save(trial=trial, launch=None if served else entry)
+        trial = Attempt(settings=settings, command=command, load=load, baseline=number < len(LOADS))
+        entries.append(trial.ended(outcome, launch))
+    stored.append(*entries)
 
 
 def main() -> int:

@@ -13,7 +13,7 @@ from statistics import median
 import common
 import engine
 
-from autotune.study.rule import Axis, throughput
+from autotune.core.objective import Axis
 from autotune.workload import read_workload
 
 SETTINGS = [(4, 256), (16, 512), (8, 128), (12, 1024)]
@@ -37,8 +37,8 @@ def main() -> int:
                 for _ in range(arguments.pairs):
                     order = (real, host) if len(speeds) % 2 else (host, real)
                     pair = {side: engine.measure(side, command, calls, IN_FLIGHT) for side in order}
-                    speeds.append(throughput(pair[host]) / throughput(pair[real]))
-                    latencies.append(Axis().of(pair[host]) / Axis().of(pair[real]))
+                    speeds.append(pair[host].throughput / pair[real].throughput)
+                    latencies.append(pair[host].latency(Axis()) / pair[real].latency(Axis()))
                     print(f"{seqs:3} sequences, {tokens:5} tokens: {speeds[-1]:.3f}, {latencies[-1]:.3f}", flush=True)
     for name, ratios in (("throughput", speeds), ("e2e.p95", latencies)):
         print(f"Live over relaunched, {name}: median {median(ratios):.3f}, {min(ratios):.2f} to {max(ratios):.2f}")

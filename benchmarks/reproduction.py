@@ -3,8 +3,8 @@
     python benchmarks/reproduction.py --db reproduction.db [--runs 3] [--confirm 4]
 
 The study stays in --db, and resumes from there. Then the baseline and the shell export are started side by side
-and take turns, at the verdict's load, so one is idle while the other is measured. The verdict counts tokens between
-ramp-up and drain and `vllm bench serve` counts the whole pass, which puts its gain a little lower.
+and take turns, at the verdict's load, so one is idle while the other is measured. The verdict's throughput is that
+of a long job, and `vllm bench serve` counts the emptying batch too, which puts its gain a little lower.
 Exits with 1 unless the study claims a gain and `vllm bench serve` finds one in every pair.
 """
 
@@ -30,7 +30,7 @@ from common import (
     serve,
 )
 
-from autotune.study.stats import Gain, paired_gain
+from autotune.core.gain import Gain, paired_gain
 
 BASELINE = [*REAL_COMMAND, "--max-num-seqs", "2"]
 TEMPLATE = "Summarise in one sentence: {text}"

@@ -23,7 +23,7 @@ import psutil
 from autotune.guard.guarded import Ending, Guarded, available_memory, cgroup_room, default_floor, total_memory
 from autotune.units import GIB, MIB
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/fakes"))
 import hog
 
 HEADROOM_MIB = 384

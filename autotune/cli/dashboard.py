@@ -16,7 +16,7 @@ def dashboard(
 ) -> None:
     """Review studies in Optuna's dashboard, on loopback."""
     from autotune.cli.background import interrupt_on_signals
-    from autotune.report.dashboard import dashboard_server
+    from autotune.report.dashboard.server import dashboard_server
     from autotune.store.location import open_database
     from autotune.store.store import find_study
 

@@ -21,8 +21,8 @@ def doctor(
 ) -> None:
     """Explain a command's memory budget and dead flags, without launching it."""
     from autotune.cli.progress import print_rows
-    from autotune.study.diagnosis import diagnose
-    from autotune.study.options import Options
+    from autotune.tuner.diagnosis import diagnose
+    from autotune.tuner.options import Options
 
     options = Options(command=command, vllm=vllm, gpus=gpus, memory_floor=memory_floor, unified_memory=unified_memory)
     found = diagnose(options, machine, say)

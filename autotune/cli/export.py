@@ -23,7 +23,8 @@ def export(
     from autotune.cli.stored import read_study
     from autotune.report.export import recommend, render
 
-    chosen = recommend(read_study(db, name, goal, latency, slo), trial)
+    study, _ = read_study(db, name, goal, latency, slo)
+    chosen = recommend(study, trial)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # An export is a file for another program, so it does not follow the terminal's locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

@@ -37,19 +37,20 @@ def predict(
     from autotune.cli.stored import read_study
     from autotune.engine.command import describe_settings
     from autotune.replay.load import Load, choose_loads
-    from autotune.study.whatif import what_if
+    from autotune.report.whatif import what_if
     from autotune.units import format_duration
+    from autotune.verdict.judge import judge
     from autotune.workload import ReadOptions, read_workload
 
-    record = read_study(db, name)
-    verdict, spec = record.verdict(), record.spec
+    study, _ = read_study(db, name)
+    verdict, spec = judge(study), study.spec
     command = (verdict.winner.command if verdict else spec.baseline).with_settings(_limits(settings or []))
     rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format)) if workload else None
     kind, levels = choose_loads(concurrency, speed, rate, rows.timed if rows else spec.load_kind == "speed")
     if not levels:
         kind = kind if rows else spec.load_kind
-        levels = record.setup.loads if record.setup and kind == spec.load_kind else (1,)
-    answer = what_if(record, command, [Load(kind, level) for level in levels], rows)
+        levels = study.work.loads if study.work and kind == spec.load_kind else (1,)
+    answer = what_if(study, command, [Load(kind, level) for level in levels], rows)
     changes = command.changes_from(spec.baseline)
     if json:
         print_json({"predicted": True, "settings": changes, "load_kind": kind, **asdict(answer)})
@@ -59,7 +60,8 @@ def predict(
     for heading in (kind, "tokens/s", "ttft.p95", "tpot.p50", "e2e.p95"):
         table.add_column(heading, justify="right")
     for each in answer.predictions:
-        times = map(format_duration, (each.ttft["p95"], each.tpot["p50"], each.e2e["p95"]))
+        figures = each.ttft["p95"], each.tpot["p50"], each.e2e["p95"]
+        times = ("-" if seconds is None else format_duration(seconds) for seconds in figures)
         table.add_row(f"{each.load:g}", f"{each.output_tokens_per_s:,.1f}", *times)
     out.print(table)
     errors = " and ".join(f"{share:.1%} for {figure}" for figure, share in answer.error.items())

@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from autotune.cli.console import err, out, printable, say, warn
-from autotune.store.records import Check, Trial
-from autotune.study.listener import Listener
-from autotune.study.record import Record
-from autotune.study.words import result_line
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.report.text.lines import result_line
+from autotune.report.text.narration import Narrator
 from autotune.units import format_duration
 
 STATE_STYLES = {
@@ -53,8 +53,9 @@ class _Line:
     spinner: Spinner = field(default_factory=lambda: Spinner("dots", style="cyan"))
 
 
-class Progress(Listener):
+class Progress(Narrator):
     def __init__(self) -> None:
+        super().__init__()
         self._lines: dict[str, _Line] = {}
         self._began = self._said = time.monotonic()
 
@@ -82,14 +83,14 @@ class Progress(Listener):
         # Only the console that draws the status line can print above it.
         warn(text, to=out if out.is_terminal and err.is_terminal else err)
 
-    def activity(self, text: str, done: int = 0, total: int = 0, seat: str = "") -> None:
-        now, before = time.monotonic(), self._lines.get(seat)
+    def activity(self, text: str, done: int = 0, total: int = 0, worker: str = "") -> None:
+        now, before = time.monotonic(), self._lines.get(worker)
         if not text:
-            self._lines.pop(seat, None)
+            self._lines.pop(worker, None)
             return
         new = before is None or text != before.text
-        line = self._lines[seat] = _Line(text, now) if new or before is None else before
-        status = (f"{seat}: " if seat else "") + (f"{text}, {done} of {total} requests" if total > 1 else text)
+        line = self._lines[worker] = _Line(text, now) if new or before is None else before
+        status = (f"{worker}: " if worker else "") + (f"{text}, {done} of {total} requests" if total > 1 else text)
         if out.is_terminal:
             clocks = f"  {now - line.since:.0f} s, {format_duration(round(now - self._began) or 1)} in all"
             line.spinner.update(text=Text.assemble(printable(status), (clocks, "dim")))
@@ -97,6 +98,6 @@ class Progress(Listener):
             self._said = now
             say(f"{status}..." if new else f"{status} ({now - line.since:.0f} s so far)...")
 
-    def result(self, record: Record, result: Trial | Check) -> None:
+    def result(self, study: Study, measurement: Measurement) -> None:
         self._said = time.monotonic()
-        say(result_line(record, result), STATE_STYLES[result.outcome.state])
+        say(result_line(study, measurement), STATE_STYLES[measurement.state])

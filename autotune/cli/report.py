@@ -28,8 +28,8 @@ def report(
     from autotune.report.output import format_for, render, write
 
     format = format_for(out, format)
-    record = read_study(db, name, goal, latency, slo)
+    study, store = read_study(db, name, goal, latency, slo)
     if out == "-":
-        sys.stdout.buffer.write(render(record, format))
+        sys.stdout.buffer.write(render(study, store, format))
     else:
-        say(f"Wrote {write(record, out, format)}")
+        say(f"Wrote {write(study, store, out, format)}")

@@ -9,46 +9,50 @@ from rich.text import Text
 
 from autotune.cli.console import out, printable, say
 from autotune.cli.progress import STATE_STYLES
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
 from autotune.report.summary import choices
-from autotune.store.records import Trial
-from autotune.study.record import Record
-from autotune.study.rule import throughput
-from autotune.study.words import drift_marks, explain, marks
+from autotune.report.text.lines import drift_marks, marks
+from autotune.report.text.verdict import explain
 from autotune.units import count, format_duration
+from autotune.verdict.front import front
+from autotune.verdict.judge import judge
 
 _SHOWN_TRIALS = 200
 
 
-def print_status(record: Record) -> None:
-    states = Counter(trial.outcome.state for trial in record.trials)
+def print_status(study: Study) -> None:
+    states = Counter(trial.state for trial in study.trials)
     tally = ", ".join(f"{number} {state}" for state, number in states.most_common()) or "no trials"
-    spent = f"{count(len(record.launches), 'launch')}, {format_duration(record.engine_s)} of engine time"
-    say(f"Study {record.store.name}: {tally}; {spent}", "bold")
+    spent = f"{count(len(study.launches), 'launch')}, {format_duration(study.engine_s)} of engine time"
+    say(f"Study {study.name}: {tally}; {spent}", "bold")
 
 
-def print_trials(record: Record) -> None:
-    shown = record.trials[-_SHOWN_TRIALS:]
-    feasible = {trial.number for trial in record.field.feasible()}
-    notes = {trial.number: ["over the limits"] for trial in record.field.measured() if trial.number not in feasible}
-    _print_table(record, "Trials" if shown == record.trials else f"The last {len(shown)} trials", shown, notes)
+def print_trials(study: Study) -> None:
+    shown = study.trials[-_SHOWN_TRIALS:]
+    notes = {trial.number: ["over the limits"] for trial in study.measured if not study.is_feasible(trial)}
+    _print_table(study, "Trials" if len(shown) == len(study.trials) else f"The last {len(shown)} trials", shown, notes)
     for trial in shown:
-        if trial.outcome.reason:
+        if trial.failure:
             say(
-                f"Trial {trial.number} is {trial.outcome.state}: {trial.outcome.reason}",
-                STATE_STYLES[trial.outcome.state],
+                f"Trial {trial.number} is {trial.state}: {trial.failure.reason}",
+                STATE_STYLES[trial.state],
             )
 
 
-def print_verdict(record: Record) -> None:
+def print_verdict(study: Study) -> None:
     notes: dict[int, list[str]] = {}
-    verdict = record.verdict()
-    for name, trial in (({"verdict": verdict.winner} if verdict else {}) | choices(record)).items():
+    verdict = judge(study)
+    for name, trial in (({"verdict": verdict.winner} if verdict else {}) | choices(study)).items():
         notes.setdefault(trial.number, []).append(name)
-    _print_table(record, "Front: no other trial beats these on both counts", record.field.front(), notes)
-    words = explain(record)
+    _print_table(study, "Front: no other trial beats these on both counts", front(study), notes)
+    words = explain(study)
     say()
-    say(words.headline, "bold green" if verdict else "bold red")
+    say(
+        words.headline,
+        "bold red" if not verdict else "bold yellow" if verdict.answer == "no answer yet" else "bold green",
+    )
     for line in words.details:
         say(line)
     if words.command:
@@ -61,7 +65,7 @@ def print_verdict(record: Record) -> None:
         say(f"Note: {caveat}", "yellow")
 
 
-def _print_table(record: Record, title: str, trials: Sequence[Trial], notes: dict[int, list[str]]) -> None:
+def _print_table(study: Study, title: str, trials: Sequence[Measurement], notes: dict[int, list[str]]) -> None:
     if not trials:
         return
     flags = list(dict.fromkeys(name for trial in trials for name in trial.settings))
@@ -70,27 +74,26 @@ def _print_table(record: Record, title: str, trials: Sequence[Trial], notes: dic
     for heading in (
         "trial",
         *(flag.removeprefix("max-num-") for flag in flags),
-        record.spec.load_kind,
+        study.spec.load_kind,
         "tokens/s",
         *["per GPU"] * per_gpu,
-        str(record.spec.rule.latency),
+        str(study.spec.objective.latency),
     ):
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     table.add_column("")
     for trial in trials:
-        outcome = trial.outcome
-        complete = outcome.state == "complete"
-        remarks = ["baseline"] * trial.baseline + [outcome.state] * (not complete) + notes.get(trial.number, [])
+        complete = not trial.failure
+        remarks = ["baseline"] * trial.baseline + [trial.state] * (not complete) + notes.get(trial.number, [])
         cells = [
             str(trial.number),
             *(str(trial.settings.get(flag, "default")) for flag in flags),
             f"{trial.load:g}",
-            f"{throughput(outcome):,.1f}" if complete else "",
-            *[f"{throughput(outcome) / gpus_used(trial.command):,.1f}" if complete else ""] * per_gpu,
-            format_duration(record.field.latency(trial)) if complete else "",
-            ", ".join(remarks + drift_marks(record, outcome) + marks(trial)),
+            f"{trial.result.throughput:,.1f}" if complete else "",
+            *[f"{trial.result.throughput / gpus_used(trial.command):,.1f}" if complete else ""] * per_gpu,
+            format_duration(study.latency(trial.result)) if complete else "",
+            ", ".join(remarks + drift_marks(study, trial) + marks(trial)),
         ]
-        style = "bold" if "verdict" in remarks else STATE_STYLES[outcome.state]
+        style = "bold" if "verdict" in remarks else STATE_STYLES[trial.state]
         table.add_row(*(Text(printable(cell)) for cell in cells), style=style)
     say(f"\n{title}", "bold")
     if not out.is_terminal:

@@ -17,14 +17,14 @@ def show(
     from autotune.cli.stored import read_study
     from autotune.report.summary import summary
 
-    record = read_study(db, name, goal, latency, slo)
+    study, store = read_study(db, name, goal, latency, slo)
     if json:
-        print_json(summary(record))
+        print_json(summary(study, store))
         return
-    print_status(record)
-    if (runner := record.store.runner()) is not None:
-        say(f"Running as process {runner}. {record.activity or 'Starting'}...", "cyan")
-    elif any(not launch.ended for launch in record.launches):
+    print_status(study)
+    if (runner := store.runner()) is not None:
+        say(f"Running as process {runner}. {study.activity or 'Starting'}...", "cyan")
+    elif any(not launch.ended for launch in study.launches):
         say("The last run was cut short. Run the same `autotune study` command to resume.", "yellow")
-    print_trials(record)
-    print_verdict(record)
+    print_trials(study)
+    print_verdict(study)

@@ -15,13 +15,12 @@ _PATIENCE_S = 90
 def stop(db: o.Db = "autotune.db", name: o.Name = None) -> None:
     """End a running study and its engine. The same `study` command resumes it."""
     from autotune.store.location import open_database
-    from autotune.store.store import Store, find_study, study_specs
+    from autotune.store.store import find_study, stores_in
 
     database = open_database(db)
     store = find_study(database, name)
     if name is None:
-        running = (each for other in reversed(study_specs(database)) if (each := Store(database, other)).runner())
-        store = next(running, store)
+        store = next((each for each in stores_in(database) if each.runner()), store)
     if not (runner := store.runner()):
         say(f"The study {store.name} is not running.")
         return

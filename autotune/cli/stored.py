@@ -2,9 +2,9 @@
 
 import gc
 
+from autotune.core.study import Study
 from autotune.store.location import open_database
-from autotune.store.store import find_study
-from autotune.study.record import Record
+from autotune.store.store import Store, find_study
 
 
 def read_study(
@@ -13,8 +13,9 @@ def read_study(
     goal: str | None = None,
     latency: str | None = None,
     slo: list[str] | None = None,
-) -> Record:
+) -> tuple[Study, Store]:
     # A large study is a million objects, which the collector would walk again and again as they are made.
     gc.set_threshold(200_000)
-    record = Record.load(find_study(open_database(db), name))
-    return record.judged_by(record.spec.rule.changed(goal, latency, slo or None))
+    store = find_study(open_database(db), name)
+    study = store.load()
+    return study.judged_by(study.spec.objective.changed(goal, latency, slo or None)), store

@@ -138,26 +138,28 @@ def study(
 
     from autotune.cli.progress import Progress
     from autotune.cli.results import print_status, print_verdict
-    from autotune.study.options import Options
-    from autotune.study.run import open_run
+    from autotune.report.text.caveats import confirming_options
+    from autotune.tuner.options import Options
+    from autotune.tuner.run import open_run
+    from autotune.verdict.judge import judge
 
     progress = Progress()
     with open_run(Options(**given), progress) as run:
         if detached:
-            with run.record.store.database.explained():
-                detached.leave(run.record.store.file("run.log"))
+            with run.store.database.explained():
+                detached.leave(run.store.file("run.log"))
         try:
             with progress.live():
-                record = run.go()
+                ended = run.go()
         except KeyboardInterrupt:
             say("\nInterrupted. Finished trials are kept; run the same command to resume.", "yellow")
             raise
     say()
-    print_status(record)
-    print_verdict(record)
-    verdict = record.verdict()
-    if verdict and not verdict.confirmed:
-        say(f"  {_confirming_command(record.spec.rounds, len(command or ()))}")
+    print_status(ended)
+    print_verdict(ended)
+    verdict = judge(ended)
+    if verdict and not verdict.confirmed and verdict.answer != "no answer yet":
+        say(f"  {_confirming_command(confirming_options(ended, verdict), len(command or ()))}")
     if not verdict:
         raise Exit(1)
     say(
@@ -166,8 +168,8 @@ def study(
     )
 
 
-def _confirming_command(rounds: int, command_words: int) -> str:
-    """This run's own command line, with its secrets as variables."""
+def _confirming_command(rounds: list[str], command_words: int) -> str:
+    """This run's own command line, with its secrets as variables, and with `rounds` for its --confirm."""
     import shlex
 
     from autotune.engine.parse import parse_command
@@ -176,9 +178,9 @@ def _confirming_command(rounds: int, command_words: int) -> str:
 
     own = sys.argv[1 : len(sys.argv) - command_words]
     own = [without_password(word) for word in own if word not in ("--", "--confirm-only", "--retry")]
-    if not rounds:
+    if rounds:
         at = own.index("--confirm") if "--confirm" in own else len(own)
-        own[at : at + 2] = ["--confirm", "4"]
+        own[at : at + 2] = rounds
     text = shlex.join(["autotune", *own, "--confirm-only"])
     if not command_words:
         return text

@@ -13,9 +13,11 @@ from autotune.engine.autotune_scheduler import CHUNK, SEQS, TOKENS
 from autotune.engine.command import Flag, ServeCommand
 from autotune.engine.flags import Catalogue
 
-__all__ = ["CHUNK", "LIVE_FLAGS", "MODULE", "SEQS", "TOKENS", "LiveControl", "NotLive", "limits_for", "obstacle"]
+__all__ = ["CHUNK", "SEQS", "TOKENS"]
 
 LIVE_FLAGS = (SEQS, TOKENS, CHUNK)
+# The smaller of vLLM's defaults, for when the subclass has not reported an engine's own.
+USUAL_LIMITS = {SEQS: 256, TOKENS: 2048, CHUNK: 0}
 MODULE = "autotune_scheduler"
 _MOUNT = "/autotune"
 # Each of these replaces the scheduler, runs several, or makes its limits differ from the flags.

@@ -2,7 +2,8 @@
 
 import math
 
-from autotune.engine.command import ServeCommand, Value
+from autotune.engine.command import ServeCommand, Settings, Value, describe_settings
+from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.model import ModelShape
 
 TENSOR, _, DATA = PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
@@ -31,6 +32,20 @@ _LOSSY = (
 def is_lossy(name: str, value: Value) -> bool:
     """Whether the setting can change the model's answers by more than rounding."""
     return name.partition(".")[0] in _LOSSY or (name, value) == ("load-format", "dummy")
+
+
+def lossy_changes(command: ServeCommand, baseline: ServeCommand) -> Settings:
+    return {name: value for name, value in sorted(command.changes_from(baseline).items()) if is_lossy(name, value)}
+
+
+def answer_changes(command: ServeCommand, baseline: ServeCommand) -> str:
+    """Equal for commands that share one check of quality: the lossy changes, or else all but the batch limits."""
+    others = command.without(*LIVE_FLAGS).changes_from(baseline.without(*LIVE_FLAGS))
+    return describe_settings(dict(sorted((lossy_changes(command, baseline) or others).items())))
+
+
+def speculates(command: ServeCommand) -> bool:
+    return any(flag.name.partition(".")[0] in ("speculative-config", "spec-method") for flag in command.flags)
 
 
 def context_length(command: ServeCommand, shape: ModelShape | None) -> int | None:

@@ -4,16 +4,12 @@ import math
 from dataclasses import dataclass
 
 from autotune.engine.command import ServeCommand, Settings
+from autotune.engine.memory import DEFAULT_SHARE, KV_BYTES, SHARE
 from autotune.engine.model import ModelShape
 from autotune.engine.rules import context_length, gpus_used
 from autotune.guard.machine import Machine
 from autotune.units import GIB, MIB, format_size
 
-SHARE = "gpu-memory-utilization"
-KV_BYTES = "kv-cache-memory-bytes"
-
-# Unless told otherwise vLLM takes 0.9 or 0.92 of the memory, and from 0.35 all that is free.
-DEFAULT_SHARE = 0.92
 # Outside the engine's own budget: on a DGX Spark at 0.90 about 4 GiB more was in use, load added up to
 # 2.5 GiB, and start-up peaks higher still. On the CPU back end the API server and engine core hold 2 GiB.
 _MARGIN_BYTES = 2 * GIB

@@ -44,6 +44,7 @@ __all__ = [
     "cgroup_room",
     "default_floor",
     "end_leftovers",
+    "is_watchdog",
     "new_identity",
     "total_memory",
 ]
@@ -258,6 +259,10 @@ class Guarded:
         if status is not None and status < 0:
             return f"The command was ended by signal {-status} ({strsignal(-status)})."
         return f"The command exited with status {status}."
+
+
+def is_watchdog(argv: Sequence[str]) -> bool:
+    return _BOOTSTRAP in argv
 
 
 def new_identity() -> str:

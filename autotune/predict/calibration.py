@@ -13,10 +13,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from autotune.predict.cost import StepCost
-from autotune.predict.forecast import Floats
 from autotune.predict.job import Job, Limits
 from autotune.predict.prior import CEILINGS, EXPERTS, SCALE, WIDTHS, cost_at, offsets_of
 from autotune.predict.simulation import simulate
+from autotune.replay.throughput import Floats
 
 # How far a figure may be from a good model's, as a share. The first token hangs on which step a request
 # happens to catch. A tail hangs on a few requests, and is allowed twice as much.

@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from autotune.replay.throughput import Floats, Timeline, long_job_rate
 
-_TOTALS = ("duration_s", "overall_tokens_per_s", "steady_tokens_per_s")
+_TOTALS = ("duration_s", "overall_tokens_per_s", "long_job_tokens_per_s")
 _LATENCY = re.compile(r"(ttft|tpot|e2e)\.(?:mean|p(\d\d?))")
 
 
@@ -22,13 +22,17 @@ class Forecast:
     """NaN for an answer of one token."""
     duration_s: float
     overall_tokens_per_s: float
-    steady_tokens_per_s: float | None
-    """Between ramp-up and drain. Needs a concurrency, and twice as many requests."""
+    timeline: Timeline
+    scheduled: bool
     preemptions: int
     peak_kv_use: float
     """From 0 to 1. It is 0 where the capacity is not known."""
     prefill_share: float
     """The share of the busy time spent in steps that hold prompt tokens."""
+
+    @cached_property
+    def long_job_tokens_per_s(self) -> float:
+        return long_job_rate(self.timeline, self.scheduled)
 
     def figure(self, name: str) -> float | None:
         """A total such as "duration_s", or a latency such as "ttft.p50", "tpot.p99" or "e2e.mean".

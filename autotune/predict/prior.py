@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.predict.cost import StepCost
-from autotune.predict.forecast import Floats
+from autotune.replay.throughput import Floats
 
 
 class Belief(NamedTuple):

@@ -9,6 +9,7 @@ from autotune.predict.cost import StepCost
 from autotune.predict.forecast import Forecast
 from autotune.predict.job import Job, Limits
 from autotune.predict.scheduler import Prefix, Request, Scheduler
+from autotune.replay.throughput import Timeline
 
 
 class _Client:
@@ -38,7 +39,7 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
     client, scheduler = _Client(job, cost), Scheduler(limits)
     under_way, waiting = client.under_way, scheduler.waiting
     first_token, last_token = [0.0] * len(client.sent), [0.0] * len(client.sent)
-    progress: list[tuple[float, int]] = []  # the time and the tokens so far, at each finish
+    progress: list[tuple[float, int]] = []  # the time and the tokens so far, at each first token and each finish
     now = chosen_at = busy = prefill_busy = 0.0
     emitted = 0
 
@@ -76,8 +77,9 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
                 first_token[request.index] = now
         for request in finished:
             last_token[request.index] = now
-            progress.append((now, emitted))
             client.send_next(now)
+        if prefilled or finished:
+            progress.append((now, emitted))
 
     sent = np.array(client.sent)
     ttft, e2e = np.array(first_token) - sent, np.array(last_token) - sent
@@ -89,7 +91,8 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
         tpot=(e2e - ttft) / np.where(later_tokens, later_tokens, np.nan),
         duration_s=now,
         overall_tokens_per_s=emitted / now,
-        steady_tokens_per_s=_steady_rate(progress, job.concurrency),
+        timeline=Timeline(sent, np.array(first_token), np.array(last_token), *np.array(progress, float).T),
+        scheduled=job.arrivals is not None,
         preemptions=scheduler.preemptions,
         peak_kv_use=min(1.0, scheduler.peak_used / limits.kv_tokens) if limits.kv_tokens else 0.0,
         prefill_share=prefill_busy / busy,
@@ -118,13 +121,3 @@ def _steps_until(wait: float, first: float, growth: float, lookahead: float) -> 
         return 1
     linear = first + growth * (0.5 - lookahead)
     return 1 + math.ceil(2 * left / (linear + math.sqrt(linear * linear + 2 * growth * left)))
-
-
-def _steady_rate(progress: list[tuple[float, int]], concurrency: int | None) -> float | None:
-    """Tokens a second from the first finish until the first finish that no new request replaces."""
-    if concurrency is None or len(progress) < 2 * concurrency:
-        return None
-    (opens, before), (closes, until) = progress[0], progress[-concurrency]
-    if closes - opens < 0.1 * progress[-1][0]:
-        return None
-    return (until - before) / (closes - opens)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import httpx2
 import openai
@@ -21,10 +21,15 @@ from autotune.replay.calls import Call
 from autotune.replay.load import Load, schedule
 from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
 from autotune.replay.stream import Stream, error_text, redact
+from autotune.replay.throughput import Timeline, timeline_of
 from autotune.replay.transport import Client, departures, reader_of
 
 # Overdue calls start this many at a time, so that the first of a burst need not wait until all are built.
 _BATCH = 16
+
+
+Fault = Literal["dropped", "refused", "short"]
+"""How a request failed: lost on the way or by a busy server, turned down as wrong, or answered in part."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Pass:
     timings: tuple[Timing, ...]
     """Of the calls that were sent, in the order of the calls."""
     metrics: Metrics
+    timeline: Timeline | None
+    """None if no answer began."""
 
 
 class Replay:
@@ -42,7 +49,7 @@ class Replay:
 
     def __init__(self, endpoint: Endpoint, calls: Sequence[Call], load: Load, running_usage: bool = False) -> None:
         self.done = self.in_flight = self.reads = 0
-        self.first_error: Timing | None = None
+        self.faults: list[tuple[Fault, Timing]] = []
         self._endpoint, self._calls, self._load = endpoint, calls, load
         self._stream_options = {"include_usage": True} | ({"continuous_usage_stats": True} if running_usage else {})
         self._salt = secrets.token_hex(8)
@@ -83,10 +90,12 @@ class Replay:
         timings = tuple(timing for timing, _ in results)
         closed = self._load.kind == "concurrency"
         whole = closed and len(timings) == len(self._calls)
-        steady = steady_rate(timings, [stamps for _, stamps in results], int(self._load.level)) if whole else None
+        stamps = [stamps for _, stamps in results]
+        steady = steady_rate(timings, stamps, int(self._load.level)) if whole else None
         return Pass(
             timings,
             summarise(timings, steady=steady, scheduled=not closed, peak_in_flight=self._peak, cpu_s=self._cpu_s),
+            timeline_of(timings, stamps),
         )
 
     def _serve(self) -> None:
@@ -137,13 +146,16 @@ class Replay:
 
     async def _send(self, position: int, due: float) -> None:
         call, stream = self._calls[position], Stream()
-        began, error, cut_off = self._now(), None, True
+        began, cut_off = self._now(), True
+        fault: Fault | None = None
+        error = None
         sent: list[float] = []
         departures.set(sent)
         self.in_flight += 1
         self._peak = max(self._peak, self.in_flight)
         try:
-            error, cut_off = await self._follow(call, stream), False
+            fault, error = await self._follow(call, stream) or (None, None)
+            cut_off = False
         finally:
             usage = stream.usage or {}
             ended = stream.stamps[-1] if stream.stamps and not cut_off and not error else self._now()
@@ -159,11 +171,12 @@ class Replay:
                 cut_off=cut_off,
             )
             self._results[position] = timing, stream.stamps
-            self.first_error = self.first_error or (timing if error else None)
+            if fault:
+                self.faults.append((fault, timing))
             self.in_flight -= 1
             self.done += 1
 
-    async def _follow(self, call: Call, stream: Stream) -> str | None:
+    async def _follow(self, call: Call, stream: Stream) -> tuple[Fault, str] | None:
         """Reads the answer to its end, and returns what went wrong."""
         body = {
             **call.body,
@@ -187,12 +200,16 @@ class Replay:
             finally:
                 await response.aclose()
         except openai.APIStatusError as error:
-            return f"HTTP {error.status_code}: {error_text(error.body)}"
+            busy = error.status_code >= 500 or error.status_code in (408, 429)
+            return "dropped" if busy else "refused", f"HTTP {error.status_code}: {error_text(error.body)}"
         except Exception as error:
             # Transports raise many kinds of error for a connection that breaks.
             cause = error.__cause__ or error
-            return f"the connection failed ({type(cause).__name__})"
-        return stream.verdict(call.body["max_tokens"] if call.exact else None)
+            return "dropped", f"the connection failed ({type(cause).__name__})"
+        if problem := stream.verdict(None):
+            return "dropped", problem
+        problem = stream.verdict(call.body["max_tokens"] if call.exact else None)
+        return ("short", problem) if problem else None
 
 
 def _allow_open_files(streams: int) -> None:

@@ -57,7 +57,7 @@ class Metrics:
     output_tokens: int
     prompt_tokens: int
     output_tokens_per_s: float
-    """In a study, the steady figure if there is one. Otherwise the overall one."""
+    """In a study, that of a long job. Otherwise the overall one."""
     overall_tokens_per_s: float
     steady_tokens_per_s: float | None
     """Between ramp-up and drain. Needs a concurrency, and twice as many requests."""

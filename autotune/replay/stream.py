@@ -59,7 +59,8 @@ class Stream:
         if self.usage is None:
             return "the stream ended with no usage"
         if expected and self.usage["completion_tokens"] < expected:
-            return f"the answer came back short, with {self.usage['completion_tokens']} of {expected} tokens"
+            cause = "the server ignores `ignore_eos`" if self.finish_reason == "stop" else "the server caps its length"
+            return f"the answer came back short, with {self.usage['completion_tokens']} of {expected} tokens: {cause}"
         return None
 
 

@@ -26,6 +26,11 @@ class EngineUse:
     prompt_tokens: int
     output_tokens: int
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the KV cache held requests back. It is sampled, so a full one is rarely seen at exactly 100%."""
+        return self.preemptions > 0 or (self.peak_kv_use >= 0.9 and self.peak_waiting > 0)
+
 
 class EngineWatch:
     def __init__(self, endpoint: Endpoint) -> None:

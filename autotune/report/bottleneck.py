@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.core.measurement import Measurement
+from autotune.core.outcome import Result
+from autotune.core.study import Study
 from autotune.replay.metrics import Metrics
-from autotune.runner.outcome import Outcome
-from autotune.store.records import Trial
-from autotune.study.record import Record
 from autotune.units import format_duration
 
 Limiter = Literal["the client", "KV capacity", "the sequence limit", "the arrival rate", "prefill", "decode"]
 
-# The cache is sampled once a second, so a full one is rarely seen at exactly 100%.
-_FULL_CACHE = 0.9
 _DEFAULT_SEQS = (128, 256, 1024)
 
 _MEANING: dict[Limiter, str] = {
@@ -40,22 +38,20 @@ class Bottleneck:
     """The figures for and against each candidate."""
 
 
-def bottleneck(record: Record, trial: Trial) -> Bottleneck:
+def bottleneck(study: Study, trial: Measurement) -> Bottleneck:
     """For a complete trial. The first limiter that applies wins, since it hides those after it."""
-    outcome, seqs = trial.outcome, trial.command.number("max-num-seqs")
-    if not (metrics := outcome.metrics):
-        raise ValueError("Only a measured trial has a bottleneck.")
-    prefill = _prefill_share(record, outcome, metrics)
+    result, metrics, seqs = trial.result, trial.result.metrics, trial.command.number("max-num-seqs")
+    prefill = _prefill_share(study, result, metrics)
     findings: dict[Limiter, tuple[bool, str]] = {
         "the client": _client(metrics),
-        "KV capacity": _cache(outcome),
-        "the sequence limit": _sequences(outcome, metrics, seqs),
+        "KV capacity": _cache(result),
+        "the sequence limit": _sequences(result, metrics, seqs),
     }
-    if record.spec.load_kind != "concurrency":
+    if study.spec.load_kind != "concurrency":
         findings["the arrival rate"] = _arrivals(metrics)
     findings["prefill"] = (
         prefill > 0.5,
-        f"{metrics.prompt_tokens:,} prompt tokens{_hits(outcome)}; median first-token time "
+        f"{metrics.prompt_tokens:,} prompt tokens{_hits(result)}; median first-token time "
         f"{format_duration(metrics.ttft.p50 or 0)}. Estimated share of the engine's time: up to {prefill:.0%}.",
     )
     pace = f"; median time per token {format_duration(metrics.tpot.p50)}" if metrics.tpot.p50 else ""
@@ -73,18 +69,17 @@ def _client(metrics: Metrics) -> tuple[bool, str]:
     return metrics.client_limited, f"It used {metrics.client_cpu:.0%} of a core; p99 delay in sending {lag}."
 
 
-def _cache(outcome: Outcome) -> tuple[bool, str]:
-    if not (engine := outcome.engine):
+def _cache(result: Result) -> tuple[bool, str]:
+    if not (engine := result.engine):
         return False, "Unknown: the engine gave no metrics."
-    full = engine.preemptions > 0 or (engine.peak_kv_use >= _FULL_CACHE and engine.peak_waiting > 0)
     use = f"Peak use {engine.peak_kv_use:.1%}" if engine.peak_running else "The pass was too short to sample its use"
-    return full, f"{use}; preemptions: {engine.preemptions:,}."
+    return engine.is_full, f"{use}; preemptions: {engine.preemptions:,}."
 
 
-def _sequences(outcome: Outcome, metrics: Metrics, seqs: float | None) -> tuple[bool, str]:
+def _sequences(result: Result, metrics: Metrics, seqs: float | None) -> tuple[bool, str]:
     limit = f"{seqs:,.0f}" if seqs else "the engine's default"
     text = f"Up to {metrics.peak_in_flight:,} in flight, and --max-num-seqs is {limit}."
-    engine = outcome.engine
+    engine = result.engine
     if not engine or not engine.peak_running:
         return bool(seqs and metrics.peak_in_flight > seqs), text
     reached = engine.peak_running >= seqs if seqs else engine.peak_running in _DEFAULT_SEQS
@@ -98,23 +93,23 @@ def _arrivals(metrics: Metrics) -> tuple[bool, str]:
     return bool(metrics.kept_up), rate + ending[metrics.kept_up]
 
 
-def _hits(outcome: Outcome) -> str:
-    rate = outcome.engine and outcome.engine.cache_hit_rate
+def _hits(result: Result) -> str:
+    rate = result.engine and result.engine.cache_hit_rate
     return f", {rate:.0%} of them from the prefix cache" if rate else ""
 
 
-def _prefill_share(record: Record, outcome: Outcome, metrics: Metrics) -> float:
+def _prefill_share(study: Study, result: Result, metrics: Metrics) -> float:
     """Steps mix prefill with decode, so its share cannot be timed. This is the tightest of three ceilings."""
-    prompt = metrics.prompt_tokens * (1 - ((outcome.engine and outcome.engine.cache_hit_rate) or 0))
+    prompt = metrics.prompt_tokens * (1 - ((result.engine and result.engine.cache_hit_rate) or 0))
     # A prompt token costs no more than an output token.
     ceilings = [prompt / max(prompt + metrics.output_tokens, 1)]
-    done = [timing for timing in outcome.timings if timing.ok]
+    done = [timing for timing in result.timings if timing.ok]
     if busy := _covered((timing.due, timing.due + timing.e2e) for timing in done):
         # Prefill happens only while some request awaits its first token.
         ceilings.append(_covered((timing.due, timing.due + (timing.ttft or 0)) for timing in done) / busy)
-        if record.setup:
+        if study.work:
             # It is no dearer in a batch than it was for a lone request.
-            ceilings.append(prompt * record.setup.pace.token_s / busy)
+            ceilings.append(prompt * study.work.pace.token_s / busy)
     return min(ceilings)
 
 

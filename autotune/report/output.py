@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from autotune.core.study import Study
 from autotune.errors import InputError
 from autotune.report.table import HEADER_START, trials_csv
-from autotune.study.record import Record
+from autotune.store.store import Store
 
 DEFAULT_FILES = {"html": "autotune-report.html", "csv": "autotune-trials.csv"}
 _OUR_STARTS = (b"<!doctype html>\n<!-- autotune report", HEADER_START.encode())
@@ -17,26 +18,26 @@ def format_for(out: str | Path | None, format: str | None) -> str:
     return chosen
 
 
-def render(record: Record, format: str) -> bytes:
+def render(study: Study, store: Store, format: str) -> bytes:
     from autotune.report.html import page
 
-    return (trials_csv(record) if format == "csv" else page(record)).encode(errors="backslashreplace")
+    return (trials_csv(study) if format == "csv" else page(study, store)).encode(errors="backslashreplace")
 
 
-def write(record: Record, out: str | Path | None, format: str | None = None) -> Path:
+def write(study: Study, store: Store, out: str | Path | None, format: str | None = None) -> Path:
     format = format_for(out, format)
     path = Path(out or DEFAULT_FILES[format]).expanduser()
     try:
-        if what := _precious(record, path):
+        if what := _precious(study, store, path):
             raise InputError(f"{path} is {what}, so it is left alone.", "Choose another file with --out.")
-        path.write_bytes(render(record, format))
+        path.write_bytes(render(study, store, format))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.", "Choose another file with --out.") from None
     return path
 
 
-def _precious(record: Record, path: Path) -> str | None:
-    database, spec = record.store.database, record.spec
+def _precious(study: Study, store: Store, path: Path) -> str | None:
+    database, spec = store.database, study.spec
     if any(_same(path, each) for each in database.own_files()) or path.resolve().is_relative_to(
         database.files.resolve()
     ):

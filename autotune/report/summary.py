@@ -1,27 +1,30 @@
 """A study as JSON. Keys are added over time, and never removed."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
+from autotune.core.gain import Gain
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
-from autotune.runner.outcome import Outcome
-from autotune.store.records import Trial
-from autotune.study.record import Record
-from autotune.study.stats import Gain
-from autotune.study.verdict import Verdict
-from autotune.study.words import client_timeout_s, explain, job_seconds, marks, point, sustainable_speed
+from autotune.report.text.client import client_timeout_s, job_seconds
+from autotune.report.text.lines import marks, point
+from autotune.report.text.verdict import explain
+from autotune.store.store import Store
+from autotune.verdict.front import best_for, eligible, front, nearest_miss
+from autotune.verdict.judge import Verdict, judge
 
 Json = dict[str, Any]
 
 
-def summary(record: Record) -> Json:
-    spec, field, verdict = record.spec, record.field, record.verdict()
-    running = record.store.runner() is not None
-    miss = None if field.eligible(field.feasible()) else field.nearest_miss()
+def summary(study: Study, store: Store) -> Json:
+    spec, verdict = study.spec, judge(study)
+    running = store.runner() is not None
+    miss = None if eligible(study, study.feasible) else nearest_miss(study)
     return {
-        "name": record.store.name,
+        "name": study.name,
         "running": running,
-        "activity": record.activity if running else None,
+        "activity": study.activity if running else None,
         "model": spec.baseline.model,
         "engine_version": spec.engine_version,
         "hardware": spec.hardware,
@@ -31,63 +34,67 @@ def summary(record: Record) -> Json:
             "requests": spec.workload.requests,
         },
         "load_kind": spec.load_kind,
-        "goal": spec.rule.goal,
-        "latency": str(spec.rule.latency),
-        "limits": [str(limit) for limit in spec.rule.limits],
-        "left_out": list(record.setup.left_out if record.setup else ()),
+        "goal": spec.objective.goal,
+        "latency": str(spec.objective.latency),
+        "limits": [str(limit) for limit in spec.objective.slos],
+        "left_out": list(study.work.left_out if study.work else ()),
         "memory_floor": spec.floor,
-        "launches": len(record.launches),
-        "engine_seconds": record.engine_s,
-        "trials": [trial_summary(record, trial) for trial in record.trials],
-        "front": [trial.number for trial in field.front()],
-        "choices": {name: trial.number for name, trial in choices(record).items()},
+        "launches": len(study.launches),
+        "engine_seconds": study.engine_s,
+        "trials": [trial_summary(study, trial) | {"log": _log(store, trial)} for trial in study.trials],
+        "front": [trial.number for trial in front(study)],
+        "choices": {name: trial.number for name, trial in choices(study).items()},
         "nearest_miss": miss and miss.number,
-        "verdict": verdict and verdict_summary(record, verdict),
+        "answer": verdict.answer if verdict else None,
+        "verdict": verdict and verdict_summary(study, verdict),
     }
 
 
-def choices(record: Record) -> dict[str, Trial]:
+def choices(study: Study) -> dict[str, Measurement]:
     """The three points of the front that users ask for, whatever their goal was."""
-    field = record.field
-    if not (front := field.front()):
+    if not (points := front(study)):
         return {}
-    knee = replace(field, fixed_load=None).choose(front, "knee")
-    return {"fastest": front[-1], "most responsive": front[0]} | ({"knee": knee} if knee else {})
+    return {"fastest": points[-1], "most responsive": points[0], "knee": best_for(study, "knee", points)}
 
 
-def trial_summary(record: Record, trial: Trial) -> Json:
-    outcome = trial.outcome
+def trial_summary(study: Study, trial: Measurement) -> Json:
+    result, failure, gpus = trial.observed, trial.failure, gpus_used(trial.command)
     return {
         "number": trial.number,
-        "state": outcome.state,
-        "reason": outcome.reason,
+        "state": trial.state,
+        "cause": failure and failure.cause,
+        "reason": failure and failure.reason,
         "settings": dict(trial.settings),
         "load": trial.load,
         "baseline": trial.baseline,
         "mode": None if trial.launch is None else "live" if trial.live else "launched",
-        "feasible": record.field.is_measured(trial) and record.spec.rule.excess(outcome) <= 0,
+        "feasible": study.is_feasible(trial),
         "marks": marks(trial),
-        "metrics": outcome.metrics and asdict(outcome.metrics),
-        "gpus": (gpus := gpus_used(trial.command)),
-        "output_tokens_per_s_per_gpu": outcome.metrics and outcome.metrics.output_tokens_per_s / gpus,
-        "drift": _drift(outcome),
-        "place": None if trial.launch is None else record.launches[trial.launch].seat or None,
-        "goodput": record.spec.rule.goodput(outcome),
-        "engine": outcome.engine and asdict(outcome.engine),
-        "gpu": outcome.gpu and asdict(outcome.gpu),
-        "lowest_memory": outcome.lowest_memory,
-        "log": None if trial.launch is None else str(record.store.log_path(trial.launch)),
+        "metrics": result and asdict(result.metrics) | {"output_tokens_per_s": result.throughput},
+        "gpus": gpus,
+        "output_tokens_per_s_per_gpu": result and result.throughput / gpus,
+        "drift": _drift(trial),
+        "place": None if trial.launch is None else study.launches[trial.launch].worker or None,
+        "goodput": result and result.goodput(study.spec.objective),
+        "engine": result and result.engine and asdict(result.engine),
+        "gpu": result and result.gpu and asdict(result.gpu),
+        "lowest_memory": trial.outcome.lowest_memory,
     }
 
 
-def _drift(outcome: Outcome) -> Json | None:
-    return {**asdict(outcome.drift), "net": outcome.drift.net} if outcome.drift else None
+def _log(store: Store, trial: Measurement) -> str | None:
+    return None if trial.launch is None else str(store.log_path(trial.launch))
 
 
-def verdict_summary(record: Record, verdict: Verdict) -> Json:
-    winner, words = verdict.winner, explain(record)
-    command = record.command_of(winner)
-    speed, latency = point(record, verdict.figures)
+def _drift(trial: Measurement) -> Json | None:
+    drift = trial.observed and trial.observed.drift
+    return {**asdict(drift), "net": drift.net} if drift else None
+
+
+def verdict_summary(study: Study, verdict: Verdict) -> Json:
+    winner, decision, words = verdict.winner, verdict.decision, explain(study)
+    command = study.exported(winner)
+    speed, latency = point(study, verdict.figures)
 
     def interval(gain: Gain | None) -> Json | None:
         """Only the confirmation's: what the search saw is no estimate of a gain."""
@@ -97,23 +104,26 @@ def verdict_summary(record: Record, verdict: Verdict) -> Json:
         "command": command.argv,
         "env": command.outer_env,
         "load": winner.load,
+        "answer": verdict.answer,
         "keep_baseline": winner.baseline,
         "confirmed": verdict.confirmed,
         "trial": winner.number,
         "settings": dict(winner.settings),
         "output_tokens_per_s": speed,
         "output_tokens_per_s_per_gpu": speed / gpus_used(command),
-        "drift": _drift(winner.outcome),
+        "drift": _drift(winner),
         "latency_s": latency,
-        "metric": verdict.contest.metric,
+        "metric": verdict.metric,
         "gain_claimed": verdict.claimed,
-        "gain": interval(verdict.gain),
-        "gain_from_flags": interval(verdict.from_flags),
-        "gain_from_load": interval(verdict.from_load),
-        "live_gap": verdict.live_gap,
-        "timeout_s": client_timeout_s(record, verdict.figures),
-        "job_s": job_seconds(record, verdict.figures),
-        "sustainable_speed": sustainable_speed(record, winner),
+        "gain": interval(decision.gain),
+        "gain_from_flags": interval(decision.from_flags),
+        "gain_from_load": interval(decision.from_load),
+        "throughput_change": interval(decision.throughput),
+        "live_gap": decision.live_gap,
+        "timeout_s": client_timeout_s(study, verdict.figures),
+        "job_s": job_seconds(study, verdict.figures),
+        "sustainable_speed": verdict.headroom,
+        "sustainable_speed_tested": verdict.headroom_tested,
         "summary": words.headline,
         "caveats": words.caveats,
     }

@@ -3,8 +3,10 @@
 import csv
 import io
 
+from autotune.core.study import Study
 from autotune.report.summary import trial_summary
-from autotune.study.record import Record
+from autotune.verdict.front import front
+from autotune.verdict.judge import judge
 
 _FIRST = ("trial", "state", "reason", "baseline", "feasible", "front", "verdict", "mode", "marks")
 HEADER_START = ",".join(_FIRST[:4])
@@ -13,17 +15,17 @@ _SPREADS = [(measure, each) for measure in ("ttft", "tpot", "e2e") for each in (
 _ENGINE = ("peak_kv_use", "peak_running", "peak_waiting", "preemptions", "cache_hit_rate")
 
 
-def trials_csv(record: Record) -> str:
+def trials_csv(study: Study) -> str:
     """A row a trial. Only a complete trial has figures: part of a pass cannot be compared with a whole one."""
-    flags = list(dict.fromkeys(name for trial in record.trials for name in trial.settings))
-    front, verdict = {trial.number for trial in record.field.front()}, record.verdict()
+    flags = list(dict.fromkeys(name for trial in study.trials for name in trial.settings))
+    best, verdict = {trial.number for trial in front(study)}, judge(study)
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(
         [
             *_FIRST,
             *(f"settings.{flag}" for flag in flags),
-            record.spec.load_kind,
+            study.spec.load_kind,
             *_METRICS,
             *map(".".join, _SPREADS),
             "goodput",
@@ -35,12 +37,12 @@ def trials_csv(record: Record) -> str:
             "command",
         ]
     )
-    for trial in record.trials:
-        facts, complete = trial_summary(record, trial), trial.outcome.state == "complete"
+    for trial in study.trials:
+        facts, complete = trial_summary(study, trial), trial.state == "complete"
         metrics, engine = facts["metrics"] if complete else {}, facts["engine"] or {}
         cells = [
             *(facts[key] for key in ("number", "state", "reason", "baseline", "feasible")),
-            trial.number in front,
+            trial.number in best,
             verdict is not None and verdict.winner.number == trial.number,
             facts["mode"],
             "; ".join(facts["marks"]),
@@ -54,7 +56,7 @@ def trials_csv(record: Record) -> str:
             facts["gpus"],
             facts["output_tokens_per_s_per_gpu"] if complete else None,
             facts["drift"] and facts["drift"]["net"],
-            record.command_of(trial).shell(),
+            study.exported(trial).shell(),
         ]
         writer.writerow(map(_cell, cells))
     return text.getvalue()

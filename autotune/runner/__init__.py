@@ -1,1 +1,1 @@
-"""One launch: an engine under the guard, and passes replayed against it."""
+"""Carries out jobs on real engines. It knows no Optuna and no database."""

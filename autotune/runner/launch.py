@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn, Self
 
+from autotune.core.job import StopRule
+from autotune.core.outcome import Cause, Failure, Outcome
 from autotune.engine.command import ServeCommand
 from autotune.engine.container import as_trial, container_name, removal
 from autotune.engine.devices import on_devices, visible_devices
@@ -23,11 +25,12 @@ from autotune.replay.answers import Answer, NoAnswer, ask
 from autotune.replay.calls import Call, Slot, make_slots
 from autotune.replay.client import Replay
 from autotune.replay.load import Load
-from autotune.replay.metrics import Timing
 from autotune.replay.watch import EngineWatch
+from autotune.runner.aborted import Aborted
 from autotune.runner.log import EngineLog
-from autotune.runner.outcome import Aborted, Outcome
+from autotune.runner.passes import conclude, fatal_fault, why_stop
 from autotune.runner.processes import Processes
+from autotune.runner.surroundings import Surroundings
 from autotune.units import format_duration
 from autotune.workload import Request
 
@@ -39,10 +42,14 @@ _QUIET_START = 5
 _LONGEST_START_S = 2 * 3600
 # How clients reach the server. Trials use plain HTTP on loopback instead.
 _TRANSPORT = ("host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs")
+_CAUSES: dict[str, Cause] = {
+    "input": "command",
+    "GPU memory": "GPU memory",
+    "host memory": "host memory",
+    "transient": "other process",
+}
 
 
-GiveUp = Callable[[Sequence[Timing]], str | None]
-"""Given the requests that have ended, says why the pass should stop early."""
 Tick = Callable[[int, int], None]
 """Called while a launch waits, with the requests done and their total. It may raise to end the wait."""
 
@@ -61,11 +68,12 @@ class Order:
     live: bool = False
     """Whether to load the scheduler subclass."""
     devices: str | None = None
+    launches: int = 1
+    """How many the study may run on this host at once."""
 
 
 @dataclass(frozen=True)
 class Status:
-    seconds: float = 0
     start_s: float | None = None
     """None until the engine is ready."""
     facts: Facts | None = None
@@ -165,7 +173,6 @@ class Launch:
         stride = len(points) // _MEMORY_POINTS + 1
         groups = (points[at : at + stride] for at in range(0, len(points), stride))
         return Status(
-            seconds=now - self._began,
             start_s=self._start_s,
             facts=self._facts,
             limits=self._live.launched if self._live else None,
@@ -213,44 +220,42 @@ class Launch:
             raise
 
     def measure(
-        self, calls: Sequence[Call], load: Load, limit_s: float | None = None, give_up: GiveUp | None = None
+        self, calls: Sequence[Call], load: Load, limit_s: float | None = None, stop: StopRule | None = None
     ) -> Outcome:
-        """One pass. It ends at the first failed request; after `limit_s` the unfinished ones are cut off."""
+        """One pass. It ends once failed requests have spoilt it; after `limit_s` the unfinished ones are cut off."""
         self._wait_until_idle()
         self._loaded |= len(calls) > 1
         began, self._mark = time.monotonic(), self._log.lines
         watch, stalled, stopped, judged = EngineWatch(self._endpoint), False, None, began
         with (
             GpuWatch(visible_devices(self._command)) as gpus,
+            Surroundings(self._processes.cpu_s, self._order.launches) as around,
             Replay(self._endpoint, calls, load, running_usage=limit_s is not None) as replay,
         ):
-            while not replay.wait(_TICK_S) and not replay.first_error and not stalled and not stopped:
+            while not replay.wait(_TICK_S) and not (fatal_fault(replay.faults, calls) or stalled or stopped):
                 self._check(replay.done, len(calls))
-                stalled = watch.quiet_for(replay) > self._order.stall_timeout
-                if give_up and time.monotonic() - judged > 1:
-                    stopped, judged = give_up(replay.finished()), time.monotonic()
+                stalled = watch.quiet_for(replay) > self._order.stall_timeout + around.paused_s
+                if stop and time.monotonic() - judged > 1:
+                    stopped, judged = why_stop(stop, replay.finished(), len(calls)), time.monotonic()
                 if limit_s is not None and time.monotonic() - began > limit_s:
                     break
         if stalled:
             self._stalled()
-        result, reason = replay.result(), None
-        if failure := replay.first_error:
+        outcome = conclude(replay.result(), replay.faults, calls, load, stopped)
+        if replay.faults:
             self._require_health()
-            reason = self._scrub(f"The request from line {failure.line} failed: {failure.error}").rstrip(".") + "."
         # A trip just as the last answer arrives still condemns the pass.
         self._require_life()
         if self._live:
             self._live.verify()
-        steady = result.metrics.steady_tokens_per_s
-        return Outcome(
-            "failed" if reason else "stopped" if stopped else "complete",
-            reason or stopped,
-            metrics=replace(result.metrics, output_tokens_per_s=steady) if steady else result.metrics,
-            engine=watch.use(),
-            gpu=gpus.use(self._processes.pids()),
-            lowest_memory=self._guarded.lowest(began),
-            timings=result.timings,
-        )
+        lowest, gpu, engine = self._guarded.lowest(began), gpus.use(self._processes.pids()), watch.use()
+        result = outcome.partial if isinstance(outcome, Failure) else outcome
+        assert result
+        result = replace(result, engine=engine, gpu=gpu, lowest_memory=lowest)
+        result = replace(result, paused_s=around.paused_s, machine_shared=around.shared())
+        if isinstance(outcome, Failure):
+            return replace(outcome, reason=self._scrub(outcome.reason), lowest_memory=lowest, partial=result)
+        return result
 
     def _check(self, done: int = 0, total: int = 0) -> None:
         self._require_life()
@@ -260,9 +265,9 @@ class Launch:
         if not (ending := self._guarded.wait(patience)):
             return
         if ending.cause == "tripped":
-            self._raise(Outcome("unsafe", ending.reason, out_of_memory=True), "host memory")
+            self._raise(Failure("unsafe", "host memory", ending.reason))
         if ending.cause == "lost":
-            self._raise(Outcome("interrupted", ending.reason), "lost")
+            self._raise(Failure("interrupted", "watchdog lost", ending.reason))
         self._log.finish()
         self._blame_log(ending.status)
 
@@ -282,8 +287,8 @@ class Launch:
         # The name is in every such launch's log, but only a fault in the subclass puts it in an error.
         if self._live and not memory and re.search(rf"{MODULE}\.py|(rror|unrecognized).*({MODULE}|scheduler.cls)", log):
             raise NotLive(f"the engine failed with autotune's scheduler: {failure.cause.rstrip('.')}")
-        outcome = Outcome("unsafe" if memory else "failed", failure.cause, out_of_memory=memory, bound=failure.bound)
-        self._raise(outcome, failure.kind)
+        cause = _CAUSES.get(failure.kind, "settings" if failure.certain else "crash")
+        self._raise(Failure("unsafe" if memory else "failed", cause, failure.cause, bound=failure.bound))
 
     def _stalled(self) -> NoReturn:
         self._abort(f"The engine stalled: no progress for {format_duration(self._order.stall_timeout)}.")
@@ -292,11 +297,11 @@ class Launch:
         self._require_life()
         if explain(self._log.text(self._mark), self._command, None).out_of_memory:
             self._blame_log(None)
-        self._raise(Outcome("failed", reason))
+        self._raise(Failure("failed", "stall", reason))
 
-    def _raise(self, outcome: Outcome, kind: str = "other") -> NoReturn:
+    def _raise(self, failure: Failure) -> NoReturn:
         lowest = self._guarded.lowest(self._began)
-        raise Aborted(replace(outcome, at_start=not self._loaded, lowest_memory=lowest), kind)
+        raise Aborted(replace(failure, at_start=not self._loaded, lowest_memory=lowest))
 
     def _is_ready(self) -> bool:
         # Nothing is sent to the port until one of our own processes listens on it.

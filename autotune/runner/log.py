@@ -37,7 +37,7 @@ class EngineLog:
         target = None
         # The pipe must be emptied even on a full disk, or the engine would block and look stalled.
         with contextlib.suppress(OSError):
-            target = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            target = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         with os.fdopen(source, encoding="utf-8", errors="replace") as pipe:
             for line in map(scrub, pipe):
                 if '"GET /metrics ' in line or '"GET /health ' in line:

@@ -1,6 +1,5 @@
-"""What a seat's machine offers a command: its engine, its hardware and its model."""
+"""What a worker's machine offers a command: its engine, its hardware and its model."""
 
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from autotune.engine.flags import problems_in
 from autotune.engine.installation import Installation, inspect_installation, tool_path
 from autotune.engine.model import ModelShape, read_model
 from autotune.errors import InputError
-from autotune.guard.guarded import boot_id
 from autotune.guard.machine import Machine, this_machine
 
 
@@ -26,8 +24,6 @@ class Survey:
     model_size: tuple[int, ...]
     """For a local folder, whose contents can change under the same name."""
     warnings: tuple[str, ...]
-    host: str
-    boot_id: str
 
     @property
     def kind(self) -> str:
@@ -63,4 +59,4 @@ def survey(
     outside = seen_from_host(command)
     local = shape and outside and Path(outside.model).is_dir()
     size = (shape.stored_bytes, shape.kv_values, shape.hidden) if shape and local else ()
-    return Survey(command, installation, machine, shape, size, warnings, socket.gethostname(), boot_id())
+    return Survey(command, installation, machine, shape, size, warnings)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from optuna.storages import RDBStorage
 
 DEFAULT_DB = "autotune.db"
-REVISION = "0001"
+REVISION = "0002"
 _VERSION_TABLE = "autotune_alembic_version"
 
 
@@ -94,11 +94,11 @@ class Database(ABC):
             ) from None
 
 
-def migrate(connection: sa.Connection) -> None:
+def migrate(connection: sa.Connection, revision: str = REVISION) -> None:
     from alembic import command
     from alembic.config import Config
 
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     config.attributes["connection"] = connection
-    command.upgrade(config, "head")
+    command.upgrade(config, revision)

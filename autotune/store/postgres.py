@@ -54,7 +54,8 @@ class Postgres(Database):
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
         self.files = state / "autotune" / hashlib.sha256(place.encode()).hexdigest()[:16]
         with self.writing() as connection:
-            if self._revision(connection) != REVISION:
+            # Only a run migrates. Readers take the tables as they are.
+            if (revision := self._revision(connection)) != REVISION and (create or revision is None):
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_SCHEMA_LOCK, 0)))
                 if not create and self._revision(connection) is None:
                     raise self._no_study()

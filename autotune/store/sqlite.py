@@ -107,7 +107,8 @@ class Sqlite(Database):
             connection.exec_driver_sql("BEGIN IMMEDIATE" if create else "BEGIN")
             tables = set(sa.inspect(connection).get_table_names())
             revision = self._revision(connection)
-        if revision == REVISION:
+        # Only a run migrates. Readers take the tables as they are.
+        if revision == REVISION or (revision and not create):
             return
         if revision is None and tables and not tables >= _OPTUNA_TABLES:
             raise self._foreign()

@@ -3,74 +3,64 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
+from autotune.core.confirmation import Confirmation
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Measurement
+from autotune.core.outcome import Failure
+from autotune.core.spec import Spec
+from autotune.core.study import Activity, Entry, Study
+from autotune.core.work import Work
 from autotune.errors import InputError
 from autotune.replay.metrics import Timing
-from autotune.store import lock, tables
+from autotune.store import format1, lock, tables
 from autotune.store.database import Database
-from autotune.store.records import Check, LaunchRecord, Trial
-from autotune.store.timings import Owner, StoredTimings, TimingReader
+from autotune.store.format import FORMAT, Json, Rows, decode, encode, format_of
+from autotune.store.timings import StoredTimings, TimingReader
+from autotune.verdict.front import front
 
-T = TypeVar("T")
-Measured = TypeVar("Measured", Trial, Check)
-Json = dict[str, Any]
 _READ_AT_ONCE = 200
 
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+def study_specs(database: Database) -> dict[str, Spec]:
+    """By name, the latest last."""
+    specs = _raw_specs(database).items()
+    return {name: decode(Spec, format1.upgraded_spec(each) if format_of(each) == 1 else each) for name, each in specs}
 
 
-def to_json(value: object) -> Json:
-    dumped: Json = _adapter(type(value)).dump_python(value, mode="json")
-    return dumped
-
-
-def from_json(kind: type[T], value: Json) -> T:
-    loaded: T = _adapter(kind).validate_python(value)
-    return loaded
-
-
-@dataclass(frozen=True)
-class Contents:
-    """Everything stored about a study. The study layer knows what `spec` and `setup` mean."""
-
-    spec: Json
-    setup: Json | None
-    activity: str | None
-    launches: list[LaunchRecord]
-    trials: list[Trial]
-    checks: list[Check]
-
-
-def study_specs(database: Database) -> dict[str, Json]:
-    """Each study's spec by its name, the latest last."""
+def _raw_specs(database: Database) -> dict[str, Json]:
     query = sa.select(tables.studies.c.name, tables.studies.c.spec).order_by(tables.studies.c.updated)
     with database.reading() as connection:
         return {row.name: row.spec for row in connection.execute(query)}
 
 
+def stores_in(database: Database) -> list["Store"]:
+    """The latest first."""
+    return [Store(database, name) for name in reversed(_raw_specs(database))]
+
+
 def find_study(database: Database, name: str | None) -> "Store":
-    names = list(study_specs(database))
-    if not names:
+    """With no name, the latest that is running or has a trial."""
+    if not (stores := stores_in(database)):
         raise InputError(f"There is no study in {database}.", "Run `autotune study` first.")
-    if name is not None and name not in names:
+    if name is None:
+        return next((each for each in stores if each.has_trials() or each.runner() is not None), stores[0])
+    if name not in (names := [each.name for each in reversed(stores)]):
         raise InputError(f"{database} has no study named {name!r}.", f"It has: {', '.join(names)}.")
-    return Store(database, name or names[-1])
+    return Store(database, name)
 
 
 class Store:
     def __init__(self, database: Database, name: str) -> None:
         self.database, self.name = database, name
         self._stem = hashlib.sha256(name.encode()).hexdigest()[:12]
-        self._id = sa.select(tables.studies.c.id).where(tables.studies.c.name == name).scalar_subquery()
+        self._own = tables.studies.c.name == name
+        self._id = sa.select(tables.studies.c.id).where(self._own).scalar_subquery()
 
     def file(self, suffix: str) -> Path:
         return self.database.files / f"{self._stem}-{suffix}"
@@ -96,106 +86,139 @@ class Store:
         """Whether the runner's id means that process here, and not some other on this host."""
         return lock.is_open_in(self.file("lock"), self.runner() or 0)
 
-    def save_spec(self, spec: object, *, engine_version: str, hardware: str, workload_hash: str) -> None:
-        values = {"spec": to_json(spec), "updated": time.time()}
-        with self.database.writing() as connection:
-            if not self._update(connection, **values):
-                provenance = {
-                    "engine_version": engine_version,
-                    "hardware": hardware,
-                    "workload_hash": workload_hash,
-                }
-                connection.execute(tables.studies.insert().values(name=self.name, **values, **provenance))
+    def exists(self) -> bool:
+        return self.name in _raw_specs(self.database)
 
-    def save_setup(self, setup: object) -> None:
-        with self.database.writing() as connection:
-            self._update(connection, setup=to_json(setup))
-
-    def save_activity(self, activity: str | None) -> None:
-        with self.database.writing() as connection:
-            self._update(connection, activity=activity)
-
-    def save(
-        self,
-        *,
-        launch: LaunchRecord | None = None,
-        trial: Trial | None = None,
-        checks: Iterable[tuple[int, Check]] = (),
-        front: Sequence[int] | None = None,
-    ) -> None:
-        """Writes all that is given, or none of it. `checks` come with their numbers."""
-        with self.database.writing() as connection:
-            study = connection.scalar(sa.select(self._id))
-            if launch:
-                table = tables.launches
-                connection.execute(table.delete().where(table.c.study_id == study, table.c.number == launch.number))
-                row = {"boot_id": launch.boot_id, "ended": launch.ended, "record": to_json(launch)}
-                connection.execute(table.insert().values(study_id=study, number=launch.number, **row))
-            if trial:
-                _insert(connection, tables.trials, study, trial.number, trial, state=trial.outcome.state)
-            for number, check in checks:
-                _insert(connection, tables.checks, study, number, check)
-            if front is not None:
-                connection.execute(tables.front.delete().where(tables.front.c.study_id == study))
-                if front:
-                    rows = [{"study_id": study, "trial": number} for number in front]
-                    connection.execute(tables.front.insert(), rows)
-
-    def contents(self) -> Contents:
+    def has_trials(self) -> bool:
         with self.database.reading() as connection:
-            study = connection.execute(tables.studies.select().where(tables.studies.c.name == self.name)).one()
-            launches, trials, checks = (
-                connection.scalars(
-                    sa.select(table.c.record).where(table.c.study_id == study.id).order_by(table.c.number)
-                ).all()
-                for table in (tables.launches, tables.trials, tables.checks)
+            return bool(connection.scalar(sa.select(sa.exists().where(tables.trials.c.study_id == self._id))))
+
+    def create(self, spec: Spec) -> Study:
+        origin = {"engine_version": spec.engine_version, "hardware": spec.hardware}
+        row = {"name": self.name, "spec": encode(spec), "updated": time.time(), "workload_hash": spec.workload.digest}
+        with self.database.writing() as connection:
+            connection.execute(tables.studies.insert().values(**row, **origin))
+        return Study(self.name, spec)
+
+    def delete(self) -> None:
+        with self.database.writing() as connection:
+            for table in reversed(tables.metadata.sorted_tables):
+                connection.execute(table.delete().where(self._own if table is tables.studies else self._rows_of(table)))
+
+    def load(self) -> Study:
+        """It writes nothing, so a study of an older format can be read wherever it lies."""
+        with self.database.reading() as connection:
+            own = connection.execute(tables.studies.select().where(self._own)).one()
+            is_old = format_of(own.spec) == 1
+
+            def records(table: sa.Table) -> list[Json]:
+                query = sa.select(table.c.record).where(table.c.study_id == own.id).order_by(table.c.number)
+                return list(connection.scalars(query))
+
+            launches, trials, checks = map(records, (tables.launches, tables.trials, tables.checks))
+            stored = Rows(
+                own.spec, own.setup, launches, trials, checks, [] if is_old else records(tables.confirmations)
             )
-        reader = TimingReader(self.database, study.id)
-        if small := len(trials) <= _READ_AT_ONCE:
+        rows, reader = format1.upgraded(stored) if is_old else stored, TimingReader(self.database, own.id)
+        if small := len(rows.trials) <= _READ_AT_ONCE:
             reader.read_all()
 
-        def timings(*owner: *Owner) -> Sequence[Timing]:
-            return tuple(reader.of(owner)) if small else StoredTimings(reader, owner)
+        def measurement(row: Json) -> Measurement:
+            bare = decode(Measurement, row)
+            owner = _owner(bare), bare.number
+            return _timed(bare, tuple(reader.of(owner)) if small else StoredTimings(reader, owner))
 
-        return Contents(
-            study.spec,
-            study.setup,
-            study.activity,
-            [from_json(LaunchRecord, record) for record in launches],
-            [_timed(from_json(Trial, record), timings("trial", n)) for n, record in enumerate(trials)],
-            [_timed(from_json(Check, record), timings("check", n)) for n, record in enumerate(checks)],
+        study = Study(
+            self.name,
+            decode(Spec, rows.spec),
+            decode(Work, rows.work) if rows.work else None,
+            tuple(decode(LaunchRecord, row) for row in rows.launches),
+            tuple(map(measurement, rows.trials)),
+            tuple(map(measurement, rows.checks)),
+            tuple(decode(Confirmation, row) for row in rows.confirmations),
+            own.activity,
+        )
+        return format1.with_verdicts(study, stored) if is_old else study.restated()
+
+    def upgrade(self) -> Study:
+        """Loads the study, and rewrites it in today's format if it has an older one: all of it, or none."""
+        study = self.load()
+        if format_of(_raw_specs(self.database)[self.name]) < FORMAT:
+            with self.database.writing() as connection:
+                for entry in filter(None, (study.spec, study.work, *study.launches, *study.confirmations)):
+                    self._put(connection, entry)
+                for each in (*study.trials, *study.checks):
+                    table = tables.trials if each.purpose == "trial" else tables.checks
+                    own = table.update().where(self._rows_of(table), table.c.number == each.number)
+                    connection.execute(own.values(record=encode(_timed(each, ()))))
+        return study
+
+    def append(self, study: Study, entries: Sequence[Entry]) -> Study:
+        """Writes all of the entries, or none."""
+        if not entries:
+            return study
+        after = study.with_entries(entries)
+        added = (*after.trials[len(study.trials) :], *after.checks[len(study.checks) :])
+        with self.database.writing() as connection:
+            for entry in (*(each for each in entries if not isinstance(each, Measurement)), *added):
+                self._put(connection, entry)
+            if after.spec is not study.spec or after.trials is not study.trials:
+                connection.execute(tables.front.delete().where(self._rows_of(tables.front)))
+                if points := [{"trial": trial.number} for trial in front(after)]:
+                    connection.execute(tables.front.insert().values(study_id=self._id), points)
+        return after
+
+    def _put(self, connection: sa.Connection, entry: Entry) -> None:
+        own = tables.studies.update().where(self._own)
+        match entry:
+            case Spec():
+                connection.execute(own.values(spec=encode(entry), updated=time.time()))
+            case Work():
+                connection.execute(own.values(setup=encode(entry)))
+            case Activity():
+                connection.execute(own.values(activity=entry.text))
+            case LaunchRecord():
+                self._replace(connection, tables.launches, entry, boot_id=entry.boot_id, ended=entry.ended)
+            case Confirmation():
+                self._replace(connection, tables.confirmations, entry)
+            case Measurement():
+                self._insert(connection, entry)
+
+    def _replace(
+        self, connection: sa.Connection, table: sa.Table, entry: LaunchRecord | Confirmation, **columns: object
+    ) -> None:
+        connection.execute(table.delete().where(self._rows_of(table), table.c.number == entry.number))
+        connection.execute(
+            table.insert().values(study_id=self._id, number=entry.number, record=encode(entry), **columns)
         )
 
-    def _update(self, connection: sa.Connection, **values: object) -> bool:
-        statement = tables.studies.update().where(tables.studies.c.name == self.name).values(**values)
-        return bool(connection.execute(statement).rowcount)
+    def _insert(self, connection: sa.Connection, measurement: Measurement) -> None:
+        key = {"study_id": connection.scalar(sa.select(self._id)), "number": measurement.number}
+        row = {**key, "record": encode(_timed(measurement, ()))}
+        if measurement.purpose == "trial":
+            connection.execute(tables.trials.insert().values(**row, state=measurement.state))
+        else:
+            connection.execute(tables.checks.insert().values(**row))
+        # A server's error may hold a NUL, which PostgreSQL's text cannot.
+        rows = [
+            {**key, "owner": _owner(measurement), "position": position, **asdict(timing)}
+            | {"error": timing.error and timing.error.replace("\0", "")}
+            for position, timing in enumerate(measurement.observed.timings if measurement.observed else ())
+        ]
+        if rows:
+            connection.execute(tables.requests.insert(), rows)
+
+    def _rows_of(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        return table.c.study_id == self._id
 
 
-def _timed(record: Measured, timings: Sequence[Timing]) -> Measured:
-    return replace(record, outcome=replace(record.outcome, timings=timings))
+def _owner(measurement: Measurement) -> str:
+    return "trial" if measurement.purpose == "trial" else "check"
 
 
-def _insert(
-    connection: sa.Connection,
-    table: sa.Table,
-    study: object,
-    number: int,
-    record: Measured,
-    **columns: object,
-) -> None:
-    key = {"study_id": study, "number": number}
-    connection.execute(table.insert().values(**key, record=to_json(_timed(record, ())), **columns))
-    owner = "trial" if isinstance(record, Trial) else "check"
-    # A server's error may hold a NUL, which PostgreSQL's text cannot.
-    rows = [
-        {
-            **key,
-            "owner": owner,
-            "position": position,
-            **asdict(timing),
-            "error": timing.error and timing.error.replace("\0", ""),
-        }
-        for position, timing in enumerate(record.outcome.timings)
-    ]
-    if rows:
-        connection.execute(tables.requests.insert(), rows)
+def _timed(measurement: Measurement, timings: Sequence[Timing]) -> Measurement:
+    outcome = measurement.outcome
+    if isinstance(outcome, Failure):
+        partial = outcome.partial and replace(outcome.partial, timings=timings)
+        return replace(measurement, outcome=replace(outcome, partial=partial))
+    return replace(measurement, outcome=replace(outcome, timings=timings))

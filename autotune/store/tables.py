@@ -58,6 +58,13 @@ checks = Table(
     Column("number", Integer, primary_key=True),
     Column("record", JSON, nullable=False),
 )
+confirmations = Table(
+    "autotune_confirmations",
+    metadata,
+    _study(),
+    Column("number", Integer, primary_key=True),
+    Column("record", JSON, nullable=False),
+)
 requests = Table(
     "autotune_requests",
     metadata,

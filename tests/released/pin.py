@@ -1,6 +1,7 @@
 """Pins a release: runs small studies with it on the fake engine, and keeps what it stored and printed.
 
-    PYTHONPATH=RELEASE:RELEASE/tests python tests/released/pin.py tests/released/format-N /srv/demo
+    export PYTHONPATH=RELEASE:RELEASE/tests/support:RELEASE/tests/fakes
+    python tests/released/pin.py tests/released/format-N /srv/demo
 
 RELEASE is a checkout of the released commit. The last argument is a new folder to work in, whose name gets stored.
 """

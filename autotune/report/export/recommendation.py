@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from autotune.core.spec import Spec
+from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.errors import AutotuneError, InputError
-from autotune.study.record import Record
-from autotune.study.spec import Spec
-from autotune.study.words import LIVE_WARNING, client_advice, client_timeout_s, explain, job_seconds, lossy_warning
+from autotune.report.text.caveats import LIVE_WARNING, about_flags, failed_checks
+from autotune.report.text.client import client_advice, client_timeout_s, job_seconds
+from autotune.report.text.verdict import explain
+from autotune.verdict.judge import judge
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,11 @@ class Recommendation:
         return "".join(f"# {line.rstrip().rstrip(chr(92))}\n" for line in printable)
 
 
-def recommend(record: Record, number: int | None) -> Recommendation:
+def recommend(study: Study, number: int | None) -> Recommendation:
     """The verdict, or the trial with this number."""
-    verdict, words = record.verdict(), explain(record)
+    verdict, words = judge(study), explain(study)
     if verdict and number in (None, verdict.winner.number):
-        trial, outcomes, confirmed, caveats = (
+        trial, results, confirmed, caveats = (
             verdict.winner,
             verdict.figures,
             verdict.confirmed,
@@ -43,26 +46,24 @@ def recommend(record: Record, number: int | None) -> Recommendation:
             f"There is nothing to export. {words.headline}", " ".join(words.details) or "Run the study."
         )
     else:
-        if not 0 <= number < len(record.trials):
+        if not 0 <= number < len(study.trials):
             raise InputError(f"The study has no trial {number}.", "`autotune show` lists its trials.")
-        trial = record.trials[number]
-        if trial.outcome.state != "complete":
-            raise InputError(
-                f"Trial {number} is {trial.outcome.state}: {trial.outcome.reason}", "Export a complete trial."
-            )
-        outcomes, confirmed = (trial.outcome,), False
+        trial = study.trials[number]
+        if trial.failure:
+            raise InputError(f"Trial {number} is {trial.state}: {trial.failure.reason}", "Export a complete trial.")
+        results, confirmed = (trial.result,), False
         caveats = [f"Unconfirmed: trial {number} is one measurement of the search, and not the verdict."]
         caveats += [LIVE_WARNING] if trial.live else []
-        caveats += [] if trial in record.field.feasible() else ["It misses the study's limits."]
-        caveats += lossy_warning(record, trial) + record.judge.failures(trial.command)
+        caveats += [] if study.is_feasible(trial) else ["It misses the study's limits."]
+        caveats += about_flags(study, trial) + failed_checks(study, trial.command)
     return Recommendation(
-        record.spec,
-        record.command_of(trial),
+        study.spec,
+        study.exported(trial),
         trial.number,
         trial.load,
-        client_timeout_s(record, outcomes),
-        job_seconds(record, outcomes),
+        client_timeout_s(study, results),
+        job_seconds(study, results),
         confirmed,
-        client_advice(record, trial.load, outcomes),
+        client_advice(study, trial.load, results),
         caveats,
     )

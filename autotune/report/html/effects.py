@@ -6,12 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
+from autotune.core.measurement import Measurement
+from autotune.core.objective import Metric
+from autotune.core.outcome import Result
+from autotune.core.study import Study
 from autotune.engine.command import is_variable, to_number
-from autotune.runner.outcome import Outcome
-from autotune.store.records import Trial
-from autotune.study.record import Record
-from autotune.study.rule import throughput
-from autotune.study.verdict import Metric
 
 DEFAULT = "default"
 # Without repeated measurements the noise is unknown. One command has drifted by this much on a busy host.
@@ -33,9 +32,9 @@ class Comparison:
 @dataclass(frozen=True)
 class Effect:
     name: str
-    trials: dict[str, list[Trial]]
+    trials: dict[str, list[Measurement]]
     """By value, in rising order."""
-    best: dict[str, Trial]
+    best: dict[str, Measurement]
     largest: Comparison | None
     size: float
     """The largest comparison's factor in the goal's metric, less 1."""
@@ -45,38 +44,37 @@ class Effect:
 
 @dataclass(frozen=True)
 class Effects:
-    record: Record
+    study: Study
     metric: Metric
 
-    def of(self, outcome: Outcome) -> float:
-        figure = throughput(outcome) if self.metric == "throughput" else self.record.spec.rule.latency.of(outcome)
-        return max(figure, 1e-9)
+    def of(self, result: Result) -> float:
+        return result.throughput if self.metric == "throughput" else self.study.latency(result)
 
-    def around(self, focus: Trial) -> list[Effect]:
+    def around(self, focus: Measurement) -> list[Effect]:
         """The flags at the focus's load, since a limit does nothing below it. Then the load at its flags."""
-        measured = self.record.field.measured()
+        measured = self.study.measured
         alike = [trial for trial in measured if trial.load == focus.load]
         flags = list(dict.fromkeys(name for trial in alike for name in trial.settings))
         found = sorted((self._of_flag(flag, flags, alike) for flag in flags), key=lambda effect: -effect.size)
         own = [trial for trial in measured if trial.command.key == focus.command.key]
-        found.append(self._effect(self.record.spec.load_kind, own, lambda trial: f"{trial.load:g}", lambda _: None))
+        found.append(self._effect(self.study.spec.load_kind, own, lambda trial: f"{trial.load:g}", lambda _: None))
         return [effect for effect in found if len(effect.trials) > 1]
 
     def noise(self) -> tuple[float, bool]:
         """The share by which two measurements of one setting may differ, and whether rounds showed it."""
         repeats: dict[Hashable, list[float]] = defaultdict(list)
-        for check in self.record.checks:
-            if check.kind == "round" and check.outcome.state == "complete":
-                repeats[check.contest, check.command.key, check.load].append(math.log(self.of(check.outcome)))
+        for check in self.study.checks:
+            if check.purpose == "round" and not check.failure:
+                repeats[check.confirmation, check.command.key, check.load].append(math.log(self.of(check.result)))
         if not (variances := [variance(logs) for logs in repeats.values() if len(logs) > 1]):
             return _ASSUMED_NOISE, False
         # Three standard deviations of a difference, because only the largest of many comparisons is shown.
         return max(_LEAST_NOISE, math.expm1(3 * math.sqrt(2 * fmean(variances)))), True
 
-    def _merit(self, trial: Trial) -> float:
-        return self.of(trial.outcome) ** (1 if self.metric == "throughput" else -1)
+    def _merit(self, trial: Measurement) -> float:
+        return self.of(trial.result) ** (1 if self.metric == "throughput" else -1)
 
-    def _of_flag(self, flag: str, flags: Sequence[str], trials: Sequence[Trial]) -> Effect:
+    def _of_flag(self, flag: str, flags: Sequence[str], trials: Sequence[Measurement]) -> Effect:
         return self._effect(
             flag if is_variable(flag) else f"--{flag}",
             trials,
@@ -85,10 +83,14 @@ class Effects:
         )
 
     def _effect(
-        self, name: str, trials: Sequence[Trial], value: Callable[[Trial], str], rest: Callable[[Trial], Hashable]
+        self,
+        name: str,
+        trials: Sequence[Measurement],
+        value: Callable[[Measurement], str],
+        rest: Callable[[Measurement], Hashable],
     ) -> Effect:
-        by_value: dict[str, list[Trial]] = defaultdict(list)
-        groups: dict[Hashable, dict[str, Trial]] = defaultdict(dict)
+        by_value: dict[str, list[Measurement]] = defaultdict(list)
+        groups: dict[Hashable, dict[str, Measurement]] = defaultdict(dict)
         for trial in sorted(trials, key=lambda trial: _order(value(trial))):
             by_value[value(trial)].append(trial)
             groups[rest(trial)][value(trial)] = trial
@@ -101,14 +103,10 @@ class Effects:
         best = {key: max(each, key=self._merit) for key, each in by_value.items()}
         return Effect(name, dict(by_value), best, largest, self._size(largest) if largest else 0, widest)
 
-    def _compare(self, worse: str, better: str, groups: Sequence[dict[str, Trial]]) -> Comparison:
-        pairs = [
-            (group[worse].outcome, group[better].outcome) for group in groups if worse in group and better in group
-        ]
-        speed, latency = (
-            median(max(figure(after), 1e-9) / max(figure(before), 1e-9) for before, after in pairs)
-            for figure in (throughput, self.record.spec.rule.latency.of)
-        )
+    def _compare(self, worse: str, better: str, groups: Sequence[dict[str, Measurement]]) -> Comparison:
+        pairs = [(group[worse].result, group[better].result) for group in groups if worse in group and better in group]
+        speed = median(after.throughput / before.throughput for before, after in pairs)
+        latency = median(self.study.latency(after) / self.study.latency(before) for before, after in pairs)
         return Comparison(worse, better, len(pairs), speed, latency)
 
     def _size(self, comparison: Comparison) -> float:

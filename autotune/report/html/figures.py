@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
 from autotune.report.html.effects import Effect, Effects
-from autotune.store.records import Check, LaunchRecord, Trial
-from autotune.study.record import Record
-from autotune.study.rule import throughput
-from autotune.study.verdict import Verdict
-from autotune.study.words import point, result_line
+from autotune.report.text.lines import point, result_line
 from autotune.units import GIB, format_size
+from autotune.verdict.front import front
+from autotune.verdict.judge import Verdict
+from autotune.verdict.rounds import whole_rounds
 
 Json = dict[str, Any]
 
@@ -25,18 +27,18 @@ _LOADS = {"concurrency": "Requests in flight", "speed": "Factor on the recorded 
 _MEMORY_POINTS = 120
 
 
-def front(record: Record, verdict: Verdict | None) -> Json:
-    field, rule = record.field, record.spec.rule
-    measured, best = field.measured(), field.front()
-    within, on_front = ({trial.number for trial in each} for each in (field.feasible(), best))
+def front_plot(study: Study, verdict: Verdict | None) -> Json:
+    objective = study.spec.objective
+    measured, best = study.measured, front(study)
+    within, on_front = ({trial.number for trial in each} for each in (study.feasible, best))
 
-    def dots(name: str, results: Sequence[Trial | Check], **marker: object) -> Json:
+    def dots(name: str, results: Sequence[Measurement], **marker: object) -> Json:
         return {
             "name": name,
             "mode": "markers",
-            "x": [throughput(each.outcome) for each in results],
-            "y": [rule.latency.of(each.outcome) for each in results],
-            "hovertext": [_hover(result_line(record, each)) for each in results],
+            "x": [each.result.throughput for each in results],
+            "y": [study.latency(each.result) for each in results],
+            "hovertext": [_hover(result_line(study, each)) for each in results],
             "marker": marker,
         }
 
@@ -49,44 +51,42 @@ def front(record: Record, verdict: Verdict | None) -> Json:
         dots("Baseline", [each for each in measured if each.baseline], **_ring("diamond-open", _ORANGE, 16)),
     ]
     if verdict:
-        rounds = rounds_of(record, verdict)
-        finalist = verdict.contest.finalist
-        ours = [check for check in rounds if check.command.key == finalist.command.key and not finalist.baseline]
-        theirs = [check for check in rounds if check not in ours]
+        rounds = rounds_of(study, verdict)
+        ours, theirs = ([check for check in rounds if check.baseline == side] for side in (False, True))
         traces.append(dots("Baseline's rounds", theirs, **_ring("circle-open", _ORANGE, 8)))
         traces.append(dots("Finalist's rounds", ours, **_ring("circle-open", _GREEN, 8)))
-        speed, latency = point(record, verdict.figures)
+        speed, latency = point(study, verdict.figures)
         name = "Verdict, confirmed" if verdict.confirmed else "Verdict, unconfirmed"
         star = {"symbol": "star", "color": _GREEN, "size": 18, "line": {"color": _INK, "width": 1}}
         traces.append(
             {"name": name, "mode": "markers", "x": [speed], "y": [latency], "hovertext": name, "marker": star}
         )
-    limits = [limit for limit in rule.limits if limit.axis == rule.latency]
-    reach = 1.05 * max(throughput(trial.outcome) for trial in measured)
+    limits = [limit for limit in objective.slos if limit.axis == objective.latency]
+    reach = 1.05 * max(trial.result.throughput for trial in measured)
     traces += [_rule(f"Limit: {limit}", (0, reach), limit.seconds) for limit in limits]
-    latencies = [*map(field.latency, measured), *(limit.seconds for limit in limits)]
-    return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(record), latencies))
+    latencies = [*(study.latency(trial.result) for trial in measured), *(limit.seconds for limit in limits)]
+    return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(study), latencies))
 
 
-def rounds_of(record: Record, verdict: Verdict) -> list[Check]:
-    key = verdict.contest.key
-    return [check for check in record.checks if check.contest == key and check.outcome.state == "complete"]
+def rounds_of(study: Study, verdict: Verdict) -> list[Measurement]:
+    rounds = whole_rounds(study, verdict.confirmation) if verdict.confirmation else []
+    return [check for each in rounds for check in each.values()]
 
 
-def against_load(record: Record, focus: Trial, name: str) -> tuple[Json, Json]:
+def against_load(study: Study, focus: Measurement, name: str) -> tuple[Json, Json]:
     """Latency, and throughput, with a line for each set of settings."""
-    measured = record.field.measured()
-    curves: dict[str, list[Trial]] = defaultdict(list)
+    measured = study.measured
+    curves: dict[str, list[Measurement]] = defaultdict(list)
     for trial in sorted(measured, key=lambda trial: trial.load):
         curves[trial.command.key].append(trial)
-    chosen = [curves.pop(focus.command.key)]
+    chosen = [curves.pop(focus.command.key, [])]
     baseline = [curves.pop(key) for key, curve in list(curves.items()) if curve[0].baseline]
     loads = sorted({trial.load for trial in measured})
-    hovers = {trial.number: _hover(result_line(record, trial)) for trial in measured}
-    x_axis = _axis(_LOADS[record.spec.load_kind]) | {"type": "log", "tickvals": loads, "tickformat": ",~g"}
+    hovers = {trial.number: _hover(result_line(study, trial)) for trial in measured}
+    x_axis = _axis(_LOADS[study.spec.load_kind]) | {"type": "log", "tickvals": loads, "tickformat": ",~g"}
 
-    def plot(figure: Callable[[Trial], float], title: str, *more: Json) -> Json:
-        def lines(name: str, group: Iterable[list[Trial]], color: str, width: float, symbol: str) -> Json:
+    def plot(figure: Callable[[Measurement], float], title: str, *more: Json) -> Json:
+        def lines(name: str, group: Iterable[list[Measurement]], color: str, width: float, symbol: str) -> Json:
             # One trace with gaps draws far faster than a trace for each curve.
             points = [each for curve in group for each in (*curve, None)]
             return {
@@ -106,32 +106,32 @@ def against_load(record: Record, focus: Trial, name: str) -> tuple[Json, Json]:
         ]
         return _figure([*traces, *more], x_axis, _axis(title, [figure(trial) for trial in measured]))
 
-    rule = record.spec.rule
+    objective = study.spec.objective
     limits = [
         _rule(f"Limit: {limit}", (loads[0] / 1.1, loads[-1] * 1.1), limit.seconds)
-        for limit in rule.limits
-        if limit.axis == rule.latency
+        for limit in objective.slos
+        if limit.axis == objective.latency
     ]
-    latency = plot(record.field.latency, _latency_title(record), *limits)
-    return latency, plot(lambda trial: throughput(trial.outcome), _THROUGHPUT)
+    latency = plot(lambda trial: study.latency(trial.result), _latency_title(study), *limits)
+    return latency, plot(lambda trial: trial.result.throughput, _THROUGHPUT)
 
 
 def by_value(effects: Effects, effect: Effect) -> Json:
-    record, values = effects.record, list(effect.trials)
+    study, values = effects.study, list(effect.trials)
 
-    def dots(pairs: Sequence[tuple[int, Trial]], mode: str, color: str) -> Json:
+    def dots(pairs: Sequence[tuple[int, Measurement]], mode: str, color: str) -> Json:
         return {
             "mode": mode,
             "x": [place for place, _ in pairs],
-            "y": [effects.of(trial.outcome) for _, trial in pairs],
-            "hovertext": [_hover(result_line(record, trial)) for _, trial in pairs],
+            "y": [effects.of(trial.result) for _, trial in pairs],
+            "hovertext": [_hover(result_line(study, trial)) for _, trial in pairs],
             "marker": {"color": color, "size": 7},
             "line": {"color": color, "width": 1.5},
         }
 
     every = [(place, trial) for place, trials in enumerate(effect.trials.values()) for trial in trials]
     # The baseline differs in several flags at once, so a line through it would credit this one with them all.
-    apart = effect.name != record.spec.load_kind
+    apart = effect.name != study.spec.load_kind
     best = [(place, trial) for place, trial in enumerate(effect.best.values()) if not (apart and trial.baseline)]
     baseline = [(place, trial) for place, trial in every if apart and trial.baseline]
     traces = [
@@ -146,14 +146,14 @@ def by_value(effects: Effects, effect: Effect) -> Json:
         "ticktext": [_text(values[place], 14) for place in places],
         "range": [-0.5, len(values) - 0.5],
     }
-    title = "Output tokens/s" if effects.metric == "throughput" else f"{record.spec.rule.latency} (s)"
+    title = "Output tokens/s" if effects.metric == "throughput" else f"{study.spec.objective.latency} (s)"
     return _figure(traces, x_axis, _axis(title), legend=False)
 
 
-def memory(record: Record, launches: Sequence[LaunchRecord]) -> tuple[Json, Json]:
+def memory(study: Study, launches: Sequence[LaunchRecord]) -> tuple[Json, Json]:
     """Each launch's lowest available memory, and its course over time."""
-    results: list[Trial | Check] = [*record.trials, *record.checks]
-    unsafe = {each.launch for each in results if each.outcome.state == "unsafe"}
+    results: list[Measurement] = [*study.trials, *study.checks]
+    unsafe = {each.launch for each in results if each.state == "unsafe"}
     groups = [
         ("Search", _BLUE, [each for each in launches if each.number not in unsafe and each.purpose == "search"]),
         ("Confirmation", _GREEN, [each for each in launches if each.number not in unsafe and each.purpose != "search"]),
@@ -167,7 +167,7 @@ def memory(record: Record, launches: Sequence[LaunchRecord]) -> tuple[Json, Json
                 "name": name,
                 "x": [each.number for each in group],
                 "y": [lowest(each) / GIB for each in group],
-                "hovertext": [_hover(_about(record, each)) for each in group],
+                "hovertext": [_hover(_about(study, each)) for each in group],
                 "marker": {"color": color, "opacity": 0.5},
                 "width": 0.7,
             }
@@ -194,7 +194,7 @@ def memory(record: Record, launches: Sequence[LaunchRecord]) -> tuple[Json, Json
     return (
         _figure([*bars, _rule("Floor", (0, 0), 0) | floors], numbers, _axis("Lowest available memory (GiB)")),
         _figure(
-            [*courses, _rule("Floor", (0, longest), record.spec.floor / GIB)],
+            [*courses, _rule("Floor", (0, longest), study.spec.floor / GIB)],
             _axis("Seconds since the launch"),
             _axis("Available memory (GiB)"),
         ),
@@ -205,8 +205,8 @@ def lowest(launch: LaunchRecord) -> int:
     return min(available for _, available in launch.memory)
 
 
-def _about(record: Record, launch: LaunchRecord) -> str:
-    changes = launch.command.changes_from(record.spec.baseline)
+def _about(study: Study, launch: LaunchRecord) -> str:
+    changes = launch.command.changes_from(study.spec.baseline)
     flags = ", ".join(f"{name} {value}" for name, value in changes.items()) or "baseline"
     return f"Launch {launch.number}, {flags}: at least {format_size(lowest(launch))} available. {launch.reason or ''}"
 
@@ -243,8 +243,8 @@ def _axis(title: str, values: Sequence[float] = ()) -> Json:
     return axis | {"type": "log", "dtick": "D2" if max(values) < 2000 * min(values) else 1}
 
 
-def _latency_title(record: Record) -> str:
-    return f"{record.spec.rule.latency.words} (s)"
+def _latency_title(study: Study) -> str:
+    return f"{study.spec.objective.latency.words} (s)"
 
 
 def _ring(symbol: str, color: str, size: int) -> Json:

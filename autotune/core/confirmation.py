@@ -1,0 +1,80 @@
+"""A finalist's rounds: their terms, which are stored before the first, and their decision, which is stored after."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.core.gain import Gain
+from autotune.core.objective import Metric, Objective
+
+DEFAULT_ROUNDS = 4
+
+Finding = Literal[
+    # These have a winner.
+    "gain",
+    "load",  # The baseline's flags gain as much, at another load.
+    "no gain",
+    "baseline unfit",
+    "only baseline",
+    "one round",  # The finalist led, and one round proves nothing.
+    "search",  # No rounds were made.
+    # These have none.
+    "rejected",  # The finalist failed, or missed the limits.
+    "not better",  # It did not beat the confirmed winner.
+    "simpler",  # Several of its changes earned nothing.
+    "void",  # Another side failed, so the terms must be set anew.
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    finding: Finding
+    winner: int | None = None
+    """A trial's number."""
+    successor: int | None = None
+    """The trial to confirm instead."""
+    ours: tuple[int, ...] = ()
+    """The numbers of the checks that measured the winner."""
+    theirs: tuple[int, ...] = ()
+    """The same for the baseline."""
+    gain: Gain | None = None
+    """Over the baseline: the winner's, or the finalist's if the baseline's flags stay."""
+    from_flags: Gain | None = None
+    from_load: Gain | None = None
+    throughput: Gain | None = None
+    """Beside a claim of lower latency, where throughput must be no worse."""
+    live_gap: float | None = None
+    """A live finalist's gain in real launches over its gain in the search."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confirmation:
+    """Sides are named by the numbers of their trials."""
+
+    number: int
+    objective: Objective
+    metric: Metric
+    rounds: int
+    asked: int
+    """The rounds that the options asked for. The budget may hold fewer."""
+    second_look: bool
+    """Whether a close call gets as many rounds again, and a lost cause fewer."""
+    risk: float
+    """The chance of a false claim that it may take."""
+    trials: int
+    """How many the study had when it began."""
+    finalist: int
+    baseline: int | None = None
+    """At the load that suits it best. None if the finalist is the baseline, or that does not run."""
+    bridge: int | None = None
+    """The baseline at the finalist's load, if that differs: it separates the flags from the load."""
+    incumbent: int | None = None
+    """The winner of an earlier confirmation."""
+    simpler: tuple[int, ...] = ()
+    """The finalist less one change, for each change whose worth is in doubt."""
+    tests_headroom: bool = False
+    decision: Decision | None = None
+
+    @property
+    def sides(self) -> list[int]:
+        named = (self.baseline, self.bridge, self.incumbent, *self.simpler, self.finalist)
+        return list(dict.fromkeys(side for side in named if side is not None))

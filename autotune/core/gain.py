@@ -1,0 +1,44 @@
+"""A gain and its interval, from paired measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from autotune.core.objective import Axis, Metric
+from autotune.core.outcome import Result
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Factors above 1 are better. Fewer than two pairs have no interval."""
+
+    ratio: float
+    low: float | None = None
+    high: float | None = None
+    confidence: float = 0.95
+
+    def is_above(self, level: float) -> bool:
+        return self.low is not None and self.low > level
+
+
+def ratio(ours: Result, theirs: Result, metric: Metric, axis: Axis) -> float:
+    """By what factor ours is better."""
+    return ours.throughput / theirs.throughput if metric == "throughput" else theirs.latency(axis) / ours.latency(axis)
+
+
+def paired_gain(ratios: Sequence[float], risk: float = 0.025) -> Gain:
+    """Student's t on the logarithms, since noise and drift scale a measurement rather than add to it.
+
+    `risk` is the chance that the truth lies below the interval.
+    """
+    logs = [math.log(each) for each in ratios]
+    mean = fmean(logs)
+    if len(logs) < 2:
+        return Gain(math.exp(mean))
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(len(logs) - 1, 1 - risk)) * stdev(logs) / math.sqrt(len(logs))
+    # At a tiny risk two pairs can prove nothing, and the interval would overflow.
+    half = min(half, 50)
+    return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half), round(1 - 2 * risk, 6))

@@ -1,0 +1,133 @@
+"""How a measurement ended: with a result, or with a failure, which has no figure to rank it by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from autotune.core.objective import Axis, Objective
+from autotune.engine.logs import Bound
+from autotune.guard.gpu import GpuUse
+from autotune.replay.answers import Drift
+from autotune.replay.metrics import Metrics, Timing, values_of
+from autotune.replay.watch import EngineUse
+from autotune.units import format_duration
+
+Setback = Literal["unsafe", "failed", "invalid", "stopped", "interrupted"]
+State = Literal["complete"] | Setback
+Cause = Literal[
+    # The guard or the engine.
+    "host memory",
+    "GPU memory",
+    "reboot",
+    "command",
+    "settings",
+    "crash",
+    "stall",
+    # The requests.
+    "dropped",
+    "refused",
+    "short",
+    # The surroundings.
+    "paused",
+    "neighbour",
+    "other process",
+    "small cache",
+    "worker lost",
+    "watchdog lost",
+    "run ended",
+    "budget",
+    # The planner.
+    "excluded",
+    "pruned",
+    # Format 1 stored no cause.
+    "unknown",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The figures of one pass."""
+
+    throughput: float
+    """The output tokens a second by which it is ranked."""
+    metrics: Metrics
+    timings: Sequence[Timing] = ()
+    engine: EngineUse | None = None
+    gpu: GpuUse | None = None
+    drift: Drift | None = None
+    lowest_memory: int | None = None
+    paused_s: float = 0
+    """For how long autotune itself stood still."""
+    machine_shared: bool = False
+
+    def figure(self, axis: Axis) -> float | None:
+        """None where no request has it, as answers of one token have no time per token."""
+        if not self.metrics.failed and axis.percentile in (None, 50, 95, 99):
+            figure: float | None = getattr(getattr(self.metrics, axis.measure), axis.statistic)
+            return figure
+        if axis not in self._figures:
+            values = values_of(self.timings, axis.measure)
+            # A dropped request counts as the slowest, so that dropping it cannot help.
+            self._figures[axis] = axis.over(values + [max(values)] * self.metrics.failed) if values else None
+        return self._figures[axis]
+
+    @cached_property
+    def _figures(self) -> dict[Axis, float | None]:
+        return {}
+
+    def latency(self, axis: Axis) -> float:
+        if (figure := self.figure(axis)) is None:
+            raise axis.unmeasurable()
+        # Tokens that arrive in one chunk are no time apart, and ratios need more than that.
+        return max(figure, 1e-9)
+
+    def excesses(self, objective: Objective) -> dict[str, float]:
+        """By what share it is over each limit. At most 0 means that it is within."""
+        figures = ((slo, self.figure(slo.axis)) for slo in objective.slos)
+        found = {str(slo): figure / slo.seconds - 1 for slo, figure in figures if figure is not None}
+        return found | ({"drift of answers": self.drift.net / objective.max_drift - 1} if self.drift else {})
+
+    def excess(self, objective: Objective) -> float:
+        return max(self.excesses(objective).values(), default=-1)
+
+    def misses(self, objective: Objective) -> list[str]:
+        """Each limit that it is over, in words."""
+        misses = [
+            f"{slo.axis} was {format_duration(figure)} against {format_duration(slo.seconds)}"
+            for slo in objective.slos
+            if (figure := self.figure(slo.axis)) and figure > slo.seconds
+        ]
+        if self.drift and self.drift.net > objective.max_drift:
+            misses.append(f"the drift of its answers was {self.drift.net:.1%} against {objective.max_drift:.1%}")
+        return misses
+
+    def goodput(self, objective: Objective) -> float | None:
+        """The throughput of the requests that were each within every limit."""
+        if not objective.slos or not self.metrics.output_tokens:
+            return None
+        good = sum(
+            timing.output_tokens
+            for timing in self.timings
+            if timing.ok and all((getattr(timing, slo.axis.measure) or 0) <= slo.seconds for slo in objective.slos)
+        )
+        return self.throughput * good / self.metrics.output_tokens
+
+
+@dataclass(frozen=True)
+class Failure:
+    state: Setback
+    cause: Cause
+    reason: str
+    """One sentence, for people. No logic reads it."""
+    at_start: bool = False
+    """Whether it came before any load was applied, so that no load can do better."""
+    bound: Bound | None = None
+    objective: Objective | None = None
+    """For a pruned trial, the objective under which it had no hope."""
+    lowest_memory: int | None = None
+    partial: Result | None = None
+    """What the pass had measured by then. It is shown, and never compared."""
+
+
+Outcome = Result | Failure

@@ -1,0 +1,98 @@
+"""What defines a study."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autotune.core.objective import Objective
+from autotune.engine.command import ServeCommand
+from autotune.engine.space import Space
+from autotune.replay.load import LoadKind
+
+
+@dataclass(frozen=True)
+class Retried:
+    """How many of each there were at the last --retry. Their failures no longer count."""
+
+    trials: int = 0
+    checks: int = 0
+    launches: int = 0
+
+
+@dataclass(frozen=True)
+class WorkloadFacts:
+    path: str
+    digest: str
+    format: str
+    requests: int
+    span_s: float | None
+    synthetic: bool
+    longest_answer: int
+    """0 if the workload has no output lengths."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """Known before the first launch."""
+
+    # Trials are comparable only while these stay the same: see `differences`.
+    given: ServeCommand
+    """The user's command, with only the variables that were written in it."""
+    model_size: tuple[int, ...] = ()
+    """For a local folder, whose contents can change under the same name."""
+    workload: WorkloadFacts
+    engine_version: str
+    hardware: str
+    load_kind: LoadKind
+    loads: tuple[int | float, ...] = ()
+    space: Space = field(default_factory=dict)
+    presets: tuple[str, ...] = ()
+    allow_lossy: bool = False
+    requests: int | None = None
+    output_tokens: int | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    seed: int = 0
+
+    # Settled when the study is created.
+    baseline: ServeCommand
+    """The nearest safe command, with every variable that it runs with."""
+    changes: tuple[str, ...] = ()
+    """Why the baseline is not the given command."""
+    folder: str = ""
+    unified: bool = False
+    live_set_aside: bool = False
+    """Whether real launches contradicted the live trials, which then no longer count."""
+    estimator: Literal["chunks", "format 1", "timings"] = "chunks"
+    """What throughput comes from. Format 1's figures stand until the study goes on, and then its timings serve."""
+
+    # A later run may change these.
+    objective: Objective
+    floor: int
+    stall_timeout: float
+    rounds: int
+    second_look: bool = False
+    trials: int | None = None
+    budget_s: float | None = None
+    retried: Retried = Retried()
+    run: int = 0
+    """How often the study has been resumed."""
+
+    def differences(self, other: "Spec") -> list[str]:
+        mine, theirs = self._identity(), other._identity()
+        return [what for what in mine if mine[what] != theirs[what]]
+
+    def _identity(self) -> dict[str, object]:
+        container, resolved = self.given.container, self.baseline.container
+        flags = sorted((flag.name, flag.values) for flag in self.given.flags)
+        return {
+            "the workload": self.workload.digest,
+            "the model": (self.given.model, self.model_size),
+            "the command": (flags, self.given.env, container),
+            "the engine version": self.engine_version,
+            "the image": resolved and resolved.image_id,
+            "the hardware": self.hardware,
+            "the load levels": (self.load_kind, self.loads),
+            "the tuned flags": (self.space, self.presets, self.allow_lossy),
+            "the sample": (self.requests, self.seed),
+            "the output lengths": (self.output_tokens, self.max_tokens, self.temperature),
+        }

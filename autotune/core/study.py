@@ -1,0 +1,184 @@
+"""A study as it stands. It grows by entries, and holds no store."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from autotune.core.confirmation import Confirmation
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Measurement
+from autotune.core.objective import Objective
+from autotune.core.outcome import Result
+from autotune.core.spec import Spec
+from autotune.core.work import Work
+from autotune.engine.command import UNSET, ServeCommand, Settings
+from autotune.engine.rules import DATA, TENSOR
+from autotune.replay.load import Load
+from autotune.replay.throughput import long_job_rate, timeline_of
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the workers are doing, for those who watch from elsewhere."""
+
+    text: str | None
+
+
+Entry = Spec | Work | LaunchRecord | Measurement | Confirmation | Activity
+"""A measurement is added. Any other entry takes the place of its earlier state, if there is one."""
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    spec: Spec
+    work: Work | None = None
+    launches: tuple[LaunchRecord, ...] = ()
+    trials: tuple[Measurement, ...] = ()
+    checks: tuple[Measurement, ...] = ()
+    confirmations: tuple[Confirmation, ...] = ()
+    activity: str | None = None
+
+    def with_entries(self, entries: Iterable[Entry]) -> Self:
+        study = self
+        for entry in entries:
+            study = study._with(entry)
+        return study
+
+    def _with(self, entry: Entry) -> Self:
+        match entry:
+            case Spec() if entry.estimator != self.spec.estimator:
+                return replace(self, spec=entry).restated()
+            case Spec():
+                return replace(self, spec=entry)
+            case Work():
+                return replace(self, work=entry)
+            case Activity():
+                return replace(self, activity=entry.text)
+            case LaunchRecord(number=at):
+                return replace(self, launches=(*self.launches[:at], entry, *self.launches[at + 1 :]))
+            case Confirmation(number=at):
+                return replace(self, confirmations=(*self.confirmations[:at], entry, *self.confirmations[at + 1 :]))
+            case Measurement(purpose="trial"):
+                return replace(self, trials=(*self.trials, self._restate(replace(entry, number=len(self.trials)))))
+            case _:
+                return replace(self, checks=(*self.checks, replace(entry, number=len(self.checks))))
+
+    def restated(self) -> Self:
+        """With every trial's throughput by the study's one estimator."""
+        return replace(self, trials=tuple(map(self._restate, self.trials)))
+
+    def _restate(self, trial: Measurement) -> Measurement:
+        if self.spec.estimator != "timings" or trial.failure or not (timeline := timeline_of(trial.result.timings)):
+            return trial
+        rate = long_job_rate(timeline, self.spec.load_kind != "concurrency")
+        rate *= 1 - trial.result.metrics.failed / len(trial.result.timings)
+        return replace(trial, outcome=replace(trial.result, throughput=rate))
+
+    def judged_by(self, objective: Objective) -> Self:
+        return replace(self, spec=replace(self.spec, objective=objective))
+
+    def counts(self, measurement: Measurement) -> bool:
+        """Whether it stands as evidence today. What does not count is measured again, if it is still wanted."""
+        spec, failure, is_trial = self.spec, measurement.failure, measurement.purpose == "trial"
+        if measurement.live and spec.live_set_aside and measurement.state != "unsafe":
+            return False
+        if not failure:
+            # A trial below a floor that has been raised is known to be infeasible. A check must hold under that floor.
+            return is_trial or self.is_above_floor(measurement)
+        if failure.state == "interrupted" or self.is_forgiven(measurement):
+            return False
+        return failure.objective is None or failure.objective.asks_the_same(spec.objective)
+
+    def is_forgiven(self, measurement: Measurement) -> bool:
+        """Whether it came before the last --retry."""
+        retried = self.spec.retried
+        return measurement.number < (retried.trials if measurement.purpose == "trial" else retried.checks)
+
+    def is_above_floor(self, measurement: Measurement) -> bool:
+        lowest, floor = measurement.outcome.lowest_memory, self.spec.floor
+        guarded = measurement.launch is not None and self.launches[measurement.launch].floor >= floor
+        return guarded or lowest is None or lowest >= floor
+
+    @cached_property
+    def counted(self) -> Sequence[Measurement]:
+        return [trial for trial in self.trials if self.counts(trial)]
+
+    @cached_property
+    def by_command(self) -> Mapping[str, Sequence[Measurement]]:
+        """The trials that count, by their command's key."""
+        grouped = defaultdict(list)
+        for trial in self.counted:
+            grouped[trial.command.key].append(trial)
+        return dict(grouped)
+
+    @cached_property
+    def measured(self) -> Sequence[Measurement]:
+        """The trials whose figures can be compared."""
+        return [trial for trial in self.counted if not trial.failure and self.is_above_floor(trial)]
+
+    @cached_property
+    def feasible(self) -> Sequence[Measurement]:
+        return [trial for trial in self.measured if trial.result.excess(self.spec.objective) <= 0]
+
+    def is_feasible(self, trial: Measurement) -> bool:
+        return trial.number in self._feasible_numbers
+
+    @cached_property
+    def _feasible_numbers(self) -> set[int]:
+        return {trial.number for trial in self.feasible}
+
+    @cached_property
+    def mishaps(self) -> Sequence[Measurement]:
+        every = (*self.trials, *self.checks)
+        return [each for each in every if each.state in ("unsafe", "failed") and self.counts(each)]
+
+    @property
+    def trials_used(self) -> int:
+        """What counts against --trials: those that took engine time and came to an end."""
+        return sum(trial.launch is not None for trial in self.counted)
+
+    @property
+    def engine_s(self) -> float:
+        return sum(launch.seconds for launch in self.launches)
+
+    @cached_property
+    def spent_s(self) -> float:
+        """What counts against --budget: the time during which any engine ran."""
+        spent = until = 0.0
+        for launch in sorted(self.launches, key=lambda each: each.started):
+            spent, until = spent + max(0, launch.until - max(launch.started, until)), max(until, launch.until)
+        return spent
+
+    @property
+    def loads(self) -> tuple[int | float, ...]:
+        return self.work.loads if self.work else self.spec.loads
+
+    @property
+    def fixed_load(self) -> float | None:
+        """The user cannot choose how fast traffic arrives, so only that load can be recommended."""
+        timed = self.spec.load_kind == "speed"
+        return min(self.loads, key=lambda load: abs(load - 1), default=None) if timed else None
+
+    def load_of(self, level: float) -> Load:
+        return Load(self.spec.load_kind, level)
+
+    def latency(self, result: Result) -> float:
+        return result.latency(self.spec.objective.latency)
+
+    def changes(self, command: ServeCommand) -> Settings:
+        return command.changes_from(self.spec.baseline)
+
+    def command_for(self, settings: Settings) -> ServeCommand:
+        baseline = self.spec.baseline
+        command = baseline.with_settings(settings)
+        if self.work and self.work.split_gpus:
+            replicas = self.work.split_gpus // int(command.number(TENSOR) or 1)
+            return command.with_settings({DATA: replicas if replicas > 1 or baseline.get(DATA) == 1 else UNSET})
+        return command
+
+    def exported(self, trial: Measurement) -> ServeCommand:
+        """The engine may have moved since the trial ran."""
+        return replace(trial.command, executable=self.spec.baseline.executable)

@@ -1,0 +1,60 @@
+"""The work of a study. The pilot fixes it, so that every trial does the same."""
+
+from dataclasses import dataclass, replace
+
+from autotune.engine.space import Space
+from autotune.replay.answers import Answer
+from autotune.replay.calls import Sampling, Slot
+
+LONGER = 4
+"""A test of headroom has this many times the requests of a trial."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A first idea of the engine's speed: a step costs `step_s`, plus `token_s` for each token in it."""
+
+    step_s: float
+    token_s: float
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The baseline's greedy answers, for the quality gate."""
+
+    answers: tuple[Answer, ...]
+    noise: float
+    """Their distance from a second set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    slots: tuple[Slot, ...]
+    held_out: tuple[Slot, ...]
+    """For the rounds. Empty if the workload has no requests to spare."""
+    longest: tuple[Slot, ...]
+    long_replay: tuple[Slot, ...] = ()
+    """For timed traffic, a longer stretch that tests the headroom."""
+    loads: tuple[int | float, ...]
+    space: Space
+    sampling: Sampling
+    pace: Pace
+    kv_tokens: int | None
+    token_ratio: float = 1
+    """Real prompt tokens for each one that is estimated without a tokenizer."""
+    lengths: str
+    """Where the output lengths came from."""
+    warnings: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """The flags of the presets that are not searched, each with the reason."""
+    split_gpus: int = 0
+    """If set, data parallelism takes whatever tensor parallelism leaves of this many GPUs."""
+    reference: Reference | None = None
+
+    def headroom_slots(self) -> list[Slot]:
+        """The long replay, going round again where the workload is too short for it."""
+        stretch = self.long_replay or self.held_out or self.slots
+        span = (stretch[-1].arrival or 0) - (stretch[0].arrival or 0)
+        period = span * len(stretch) / max(len(stretch) - 1, 1)
+        laps = -(-LONGER * len(self.slots) // len(stretch))
+        return [replace(slot, arrival=(slot.arrival or 0) + lap * period) for lap in range(laps) for slot in stretch]

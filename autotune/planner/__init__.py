@@ -1,0 +1,1 @@
+"""Chooses what to measure next, as a pure function of the study."""

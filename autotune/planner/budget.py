@@ -1,0 +1,97 @@
+"""What `--budget` and `--trials` still allow, and how long the rest will take. The confirmation is reserved first."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from autotune.core.job import Job
+from autotune.core.measurement import Attempt
+from autotune.core.study import Study
+from autotune.engine.live import LIVE_FLAGS
+from autotune.planner.costs import Costs
+from autotune.planner.search.convergence import settings_to_go
+from autotune.planner.search.space import SearchSpace
+from autotune.planner.site import Site, is_live
+from autotune.verdict.finalist import next_finalist
+from autotune.verdict.standing import has_answer
+
+# The confirmation may take this share of a budget. More would leave too little to find anything to confirm.
+_CONFIRMATION_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Budget:
+    study: Study
+    site: Site
+    costs: Costs
+
+    @cached_property
+    def time_left(self) -> float:
+        study, spec = self.study, self.study.spec
+        if spec.budget_s is None or self.site.confirm_only:
+            return math.inf
+        last = (each.failure for each in (*study.trials[-1:], *study.checks[-1:]) if each.run == spec.run)
+        return 0 if any(failure and failure.cause == "budget" for failure in last) else spec.budget_s - study.spent_s
+
+    @property
+    def trials_left(self) -> float:
+        return (self.study.spec.trials or math.inf) - self.study.trials_used
+
+    @cached_property
+    def rounds(self) -> int:
+        """The rounds that the search leaves time for."""
+        limit_s = math.inf if self.site.confirm_only else self.study.spec.budget_s or math.inf
+        return self.costs.rounds_within(self.study, _CONFIRMATION_SHARE * limit_s)
+
+    @cached_property
+    def reserve_s(self) -> float:
+        return self.costs.confirmation_s(self.study, self.rounds) if self.rounds else 0
+
+    def has_trials_for(self, trial: Attempt, after: Sequence[Attempt], running: int) -> bool:
+        reserved = len(after) if self.study.spec.rounds and not trial.baseline else 0
+        return self.trials_left - running > reserved
+
+    def has_time_for(self, job: Job, after: Sequence[Attempt] = ()) -> bool:
+        study, attempt = self.study, job.attempt
+        if math.isinf(self.time_left) or not study.measured:
+            return self.time_left > 0
+        seconds = self.costs.job_s(study, attempt, launch=job.host is not None)
+        # Until an alternative is measured, there is nothing to confirm.
+        if attempt.purpose == "trial" and not attempt.baseline and has_answer(study) and self.rounds:
+            seconds += self.reserve_s + self._trials_s(after)
+        return seconds < self.time_left
+
+    def search_space(self, taken: frozenset[str] = frozenset()) -> SearchSpace:
+        """With every load if the limits can pay for that, and otherwise with those that can change the verdict."""
+        space = SearchSpace(self.study, self.site, taken)
+        affordable = space.is_small
+        if affordable and min(self.time_left, self.trials_left) < math.inf:
+            trials = space.open_trials()
+            affordable = len(trials) <= self.trials_left and self._trials_s(trials) + self.reserve_s < self.time_left
+        return space if affordable else replace(space, thrifty=True)
+
+    def remaining_s(self) -> float:
+        trials = [] if self.site.confirm_only else self._expected_trials()
+        confirms = trials or next_finalist(self.study)
+        return min(self._trials_s(trials) + (self.reserve_s if confirms else 0), max(0, self.time_left))
+
+    def _expected_trials(self) -> list[Attempt]:
+        space = self.search_space()
+        trials = space.open_trials()
+        if not space.is_small:
+            # Of a large space the search sees a part, and mostly of its more demanding half.
+            keys = list(dict.fromkeys(trial.command.key for trial in reversed(trials) if not trial.baseline))
+            wanted = settings_to_go(self.study, space.values)
+            seen = set(keys[:: max(1, len(keys) // (2 * wanted or 1))][:wanted])
+            trials = [trial for trial in trials if trial.baseline or trial.command.key in seen]
+        return trials[: int(max(0, min(len(trials), self.trials_left)))]
+
+    def _trials_s(self, trials: Sequence[Attempt]) -> float:
+        """With the launches that they share, on all workers at once."""
+        study, shared = self.study, LIVE_FLAGS if is_live(self.study, self.site) else ()
+        engines = [launch for launch in study.launches if not launch.ended]
+        unserved = (each.command for each in trials if not any(engine.serves(each.command) for engine in engines))
+        launches_s = len({command.without(*shared).key for command in unserved}) * self.costs.launch_s(study)
+        passes_s = sum(self.costs.job_s(study, trial, launch=False) for trial in trials)
+        return (launches_s + passes_s) / max(1, min(self.site.workers, len({each.command.key for each in trials})))

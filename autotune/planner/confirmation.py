@@ -1,0 +1,76 @@
+"""The next step of the confirmation: open one, measure a side, decide, burst, test the headroom."""
+
+from dataclasses import replace
+
+from autotune.core.confirmation import Confirmation
+from autotune.core.measurement import Attempt, Measurement, Purpose
+from autotune.core.study import Study
+from autotune.planner.costs import BURST, Costs
+from autotune.verdict.decision import decide
+from autotune.verdict.exclusions import weakness
+from autotune.verdict.finalist import next_finalist, terms_for
+from autotune.verdict.headroom import highest_hope
+from autotune.verdict.judge import burst_of, in_flight
+from autotune.verdict.rounds import sittings, whole_rounds
+from autotune.verdict.standing import standing
+
+
+def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Confirmation | Attempt | None:
+    if not study.spec.rounds:
+        return None
+    if terms := under_way(study):
+        made = len(whole_rounds(study, terms))
+        # A second look counts only when it is whole, and must leave time for the winner's burst.
+        rest_s = (2 * terms.rounds - made) * costs.round_s(study, terms) + costs.launch_s(study) + costs.burst_s(study)
+        if decision := decide(study, terms, may_extend=rest_s <= time_left):
+            return replace(terms, decision=decision)
+        finalist = study.trials[terms.finalist]
+        # The burst follows the first round, on its engine, so a finalist that cannot take it falls early.
+        return _burst(study, finalist) if made and not burst_of(study, finalist) else _side(study, terms, made, worker)
+    if (held := standing(study)) and (number := held[-1][1].winner) is not None:
+        winner = study.trials[number]
+        if not burst_of(study, winner):
+            return _burst(study, winner)
+        if held[-1][0].tests_headroom and (hope := highest_hope(study, winner)) and not hope[1]:
+            return _check(study, "headroom", winner, hope[0])
+    finalist_to_be = next_finalist(study)
+    if finalist_to_be and (rounds := costs.rounds_within(study, time_left)):
+        return terms_for(study, finalist_to_be, rounds)
+    return None
+
+
+def under_way(study: Study) -> Confirmation | None:
+    """The last confirmation, if it is undecided, and nothing that its terms rest on has changed."""
+    if not study.confirmations or (last := study.confirmations[-1]).decision:
+        return None
+    unchanged = last.objective.asks_the_same(study.spec.objective) and last.asked == study.spec.rounds
+    sides_stand = all(study.is_above_floor(study.trials[side]) for side in last.sides)
+    return last if unchanged and sides_stand and last.trials == len(study.trials) else None
+
+
+def _side(study: Study, terms: Confirmation, number: int, worker: str) -> Attempt:
+    """Sides go first equally often, so that drift favours neither. The baseline's loads rise within one launch."""
+    sides = [study.trials[side] for side in terms.sides]
+    baselines = sorted((side for side in sides if side.baseline), key=lambda side: side.load)
+    others = [side for side in sides if not side.baseline]
+    order = [*reversed(others), *baselines] if number.bit_count() % 2 else [*baselines, *others]
+    done = sittings(study, terms).get((number, study.spec.run, worker), {})
+    side = next(side for side in order if side.number not in done)
+    return replace(_check(study, "round", side, side.load), confirmation=terms.number, round=number)
+
+
+def _burst(study: Study, trial: Measurement) -> Attempt:
+    """No burst repeats what the search found unsafe."""
+    recommended = in_flight(study, trial)
+    return _check(study, "burst", trial, recommended if weakness(study, trial.command) else max(BURST, recommended))
+
+
+def _check(study: Study, purpose: Purpose, trial: Measurement, load: float) -> Attempt:
+    return Attempt(
+        purpose=purpose,
+        command=study.exported(trial),
+        load=load,
+        settings=trial.settings,
+        baseline=trial.baseline,
+        run=study.spec.run,
+    )

@@ -1,0 +1,73 @@
+"""Whether an attempt needs a launch, and of what. One launch can serve every batch limit below its own."""
+
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt
+from autotune.core.study import Study
+from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.space import every_setting
+from autotune.planner.retries import suspects
+from autotune.planner.search.space import SearchSpace
+from autotune.verdict.exclusions import ruled_out
+
+
+def can_reuse(study: Study, engine: LaunchRecord | None, attempt: Attempt) -> bool:
+    if engine is None or not engine.serves(attempt.command):
+        return False
+    if attempt.purpose == "trial":
+        if _cache_is_short(study) and engine.command.number(TOKENS) != attempt.command.number(TOKENS):
+            return False
+        return engine.command.key == attempt.command.key or not (engine.not_live or needs_own_launch(study, attempt))
+    if engine.purpose != "confirmation":
+        return False
+    # Each round has launches of its own, so that the rounds are independent.
+    served = (check for check in study.checks if check.launch == engine.number)
+    own = (attempt.purpose, attempt.confirmation, attempt.round)
+    return attempt.purpose != "round" or all((each.purpose, each.confirmation, each.round) == own for each in served)
+
+
+def needs_own_launch(study: Study, attempt: Attempt) -> bool:
+    """After a mishap on a borrowed engine, only its own can show whose fault that was."""
+    return suspects(study, attempt, "crash", "stall", "host memory", "GPU memory", "reboot", "neighbour")
+
+
+def host_for(space: SearchSpace, trial: Attempt) -> Attempt:
+    """The most demanding settings that may be launched, and that can then be lowered to the trial's."""
+    study = space.study
+    if trial.baseline or study.work is None or needs_own_launch(study, trial):
+        return trial
+    if any(launch.ignores_salt for launch in study.launches):
+        return trial
+    raised = (SEQS,) if _cache_is_short(study) else (SEQS, TOKENS)
+    limits = {name: space.values[name] for name in raised if name in space.values}
+    if any(trial.command.get(name) is None for name in limits):
+        # Only an engine that leaves the limit to vLLM too can act as this one.
+        serves = any(
+            each.command.key == study.spec.baseline.key and each.serves(trial.command) for each in study.launches
+        )
+        return (
+            space.trial({}, trial.load) if serves and not ruled_out(study, study.spec.baseline, trial.load) else trial
+        )
+    hosts = [space.trial(trial.settings | each, trial.load) for each in every_setting(limits)]
+    if _is_near_the_edge(study):
+        proven = {each.command.key for each in study.launches if each.start_s}
+        hosts = [host for host in hosts if host.command.key in proven]
+    for host in reversed(hosts):
+        covers = all((host.command.number(name) or 0) >= (trial.command.number(name) or 0) for name in limits)
+        if covers and not space.why_not(host):
+            return host
+    return trial
+
+
+def _cache_is_short(study: Study) -> bool:
+    """Then each limit on tokens needs a launch of its own, since that limit decides the cache's size."""
+    return any(trial.failure and trial.failure.cause == "small cache" for trial in study.trials)
+
+
+def _is_near_the_edge(study: Study) -> bool:
+    """Then it is not probed further just to save a launch."""
+    for trial in study.trials:
+        if (failure := trial.failure) and not study.is_forgiven(trial):
+            did_not_start = failure.state == "failed" and failure.at_start and not trial.baseline
+            if did_not_start or failure.state == "unsafe" or failure.cause == "neighbour":
+                return True
+    return False

@@ -1,0 +1,124 @@
+"""Chooses a worker's next step. The same study always gets the same one, so resuming needs no logic of its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.core.job import Job
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt, Measurement
+from autotune.core.study import Entry, Study
+from autotune.engine.live import obstacle
+from autotune.engine.rules import answer_changes
+from autotune.planner import confirmation
+from autotune.planner.amendments import amendment
+from autotune.planner.budget import Budget
+from autotune.planner.costs import Costs
+from autotune.planner.launches import can_reuse, host_for
+from autotune.planner.retries import reviewed, suspects
+from autotune.planner.search.order import Search, can_be_guided, finishing_trials
+from autotune.planner.search.pruning import objection, stop_rule
+from autotune.planner.search.space import SearchSpace
+from autotune.planner.search.surrogate import Surrogate
+from autotune.planner.site import Site, is_live, wants_live, why_not_live
+from autotune.verdict.exclusions import known_drifts
+
+Step = Job | Entry | None
+"""A job, something to store that needs no engine, or nothing for this worker now."""
+
+
+class Planner:
+    """It keeps nothing but caches of what it has computed from the study."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self._costs, self._surrogate = site, Costs(site.accountant.shape), Surrogate()
+
+    def next(self, study: Study, worker: str, running: Sequence[Job]) -> Step:
+        # The pilot fixes the work of all, so it runs alone too.
+        if any(job.alone or job.work is None for job in running):
+            return None
+        step = None if self.site.confirm_only else amendment(study, self.site) or self._search(study, worker, running)
+        if step is None and study.work and not running:
+            step = self._confirm(study, worker)
+        if step and study.spec.estimator == "format 1":
+            # New figures cannot be compared with that format's, so those are first worked out again.
+            return replace(study.spec, estimator="timings")
+        # A job that must run alone waits until every other engine has stopped.
+        company = running or any(not launch.ended and launch.worker != worker for launch in study.launches)
+        return None if isinstance(step, Job) and step.alone and company else step
+
+    def budget(self, study: Study) -> Budget:
+        return Budget(study, self.site, self._costs)
+
+    def remarks(self, study: Study) -> list[str]:
+        """What the user should know of how trials are being chosen."""
+        site, space, remarks = self.site, SearchSpace(study, self.site), []
+        if wants_live(study, site) and (reason := why_not_live(study, site)):
+            remarks.append(f"Each setting gets a real launch, because {reason}.")
+        if not site.confirm_only and can_be_guided(space) and not self._surrogate.is_trusted(study):
+            remarks.append("The engine model predicts these trials badly, so Optuna chooses alone until that changes.")
+        return remarks
+
+    def review(self, study: Study, event: Sequence[Entry]) -> list[Entry]:
+        """What to store of a worker's event."""
+        launches = [entry for entry in event if isinstance(entry, LaunchRecord)]
+        return [
+            reviewed(study.with_entries(launches), each) if isinstance(each, Measurement) else each for each in event
+        ]
+
+    def _search(self, study: Study, worker: str, running: Sequence[Job]) -> Step:
+        engine, budget = _engine(study, worker), self.budget(study)
+        space = budget.search_space(frozenset(job.attempt.command.key for job in running))
+        search, finishing = Search(space, engine, self._surrogate), finishing_trials(space)
+        # Each wish comes with the trials that must still fit after it.
+        for trial, after in [(search.next(), finishing), *((each, []) for each in finishing)]:
+            if trial is None or not budget.has_trials_for(trial, after, len(running)):
+                continue
+            if failure := objection(space, trial, engine):
+                return trial.ended(failure)
+            job = self._job(study, worker, trial, space)
+            if budget.has_time_for(job, after):
+                return job
+        return None
+
+    def _confirm(self, study: Study, worker: str) -> Step:
+        budget = self.budget(study)
+        step = confirmation.next_step(study, self._costs, worker, budget.time_left)
+        if not isinstance(step, Attempt):
+            return step
+        job = self._job(study, worker, step)
+        return job if budget.has_time_for(job) else None
+
+    def _job(self, study: Study, worker: str, attempt: Attempt, space: SearchSpace | None = None) -> Job:
+        """`space` is for a trial."""
+        engine, host, subclass = _engine(study, worker), None, False
+        if space and study.work is None:
+            attempt, host = space.pilot(attempt)
+        elif not can_reuse(study, engine, attempt):
+            host = attempt
+        if host and space and is_live(study, self.site) and not obstacle(attempt.command, self.site.flags):
+            host, subclass = host_for(space, host), True
+        launched = host or engine
+        assert launched
+        machine, left = self.site.accountant.machine, self.budget(study).time_left
+        kind = answer_changes(attempt.command, study.spec.baseline) if space and study.spec.allow_lossy else ""
+        known_drift = known_drifts(study).get(kind) if kind else None
+        return Job(
+            attempt=replace(attempt, live=launched.command.key != attempt.command.key),
+            spec=study.spec,
+            work=study.work,
+            host=host,
+            subclass=subclass,
+            alone=attempt.purpose != "trial" or suspects(study, attempt, "neighbour"),
+            # In host RAM vLLM sizes its cache by what is free, which a neighbour's start would change.
+            stagger_s=math.inf if machine.unified else self._costs.launch_s(study) / (2 * machine.launches),
+            check_quality=bool(kind) and not known_drift,
+            known_drift=known_drift,
+            stop=stop_rule(study, attempt),
+            burst_s=self._costs.burst_s(study) if attempt.purpose == "burst" else None,
+            time_left_s=None if math.isinf(left) else left,
+        )
+
+
+def _engine(study: Study, worker: str) -> LaunchRecord | None:
+    return next((launch for launch in study.launches if not launch.ended and launch.worker == worker), None)

@@ -1,0 +1,98 @@
+"""One event decides nothing: says which failures are believed, and which are measured again."""
+
+from dataclasses import replace
+
+from autotune.core.measurement import Attempt, Measurement
+from autotune.core.outcome import Cause, Failure, Outcome
+from autotune.core.study import Study
+from autotune.engine.live import TOKENS
+from autotune.units import format_duration
+
+# Failures that chance can cause too. The guard's trips are not among them, since repeating one risks the host.
+_CHANCY: set[Cause] = {"crash", "stall", "dropped", "refused", "short"}
+# Another pass costs no launch, and at one drop in 500 a small pass is spoilt one time in ten.
+_PASSES, _LAUNCHES = 4, 2
+# A shorter pause than this share of a pass is lost in the noise.
+_HARMLESS_PAUSE = 0.01
+# One launch's memory trips every watchdog on the host, within moments of each other.
+_TOGETHER_S = 30
+_SMALLER_CACHE = 0.95
+
+
+def reviewed(study: Study, measurement: Measurement) -> Measurement:
+    """The measurement as it is to be stored. The study has the last state of its launch."""
+    outcome = _starved(study, measurement) or _unless_paused(study, measurement)
+    if isinstance(outcome, Failure):
+        outcome = _weighed(study, measurement, outcome)
+    return replace(measurement, outcome=outcome)
+
+
+def suspects(study: Study, attempt: Attempt, *causes: Cause) -> bool:
+    """Whether one of these has interrupted the command before."""
+    earlier = (each for each in (*study.trials, *study.checks) if each.command.key == attempt.command.key)
+    return any(each.failure and each.failure.cause in causes and not study.is_forgiven(each) for each in earlier)
+
+
+def _starved(study: Study, measurement: Measurement) -> Failure | None:
+    """A higher limit on tokens takes its memory from the KV cache, and lowering it later gives none back."""
+    result = measurement.observed
+    if not (measurement.live and result and result.engine) or measurement.launch is None:
+        return None
+    launch = study.launches[measurement.launch]
+    caches = {each.number: each.facts.kv_tokens for each in study.launches if each.facts and each.facts.kv_tokens}
+    borrowed = launch.command.number(TOKENS) != measurement.command.number(TOKENS)
+    smaller = launch.number in caches and caches[launch.number] < _SMALLER_CACHE * max(caches.values())
+    if not (borrowed and smaller and result.engine.is_full):
+        return None
+    reason = "It ran in an engine with a smaller KV cache than its own launch may get, so it is measured again."
+    return Failure("interrupted", "small cache", reason, lowest_memory=result.lowest_memory, partial=result)
+
+
+def _unless_paused(study: Study, measurement: Measurement) -> Outcome:
+    result = measurement.observed
+    paused = result and result.paused_s > _HARMLESS_PAUSE * result.metrics.duration_s
+    # A burst has no figures to spoil. A machine that always pauses is measured as it is, and the trial is marked.
+    if not result or not paused or measurement.purpose == "burst" or _in_a_row(study, measurement) + 1 >= _PASSES:
+        return measurement.outcome
+    reason = f"autotune was paused for {format_duration(result.paused_s)}, so this is measured again."
+    return Failure("interrupted", "paused", reason, lowest_memory=result.lowest_memory, partial=result)
+
+
+def _weighed(study: Study, measurement: Measurement, failure: Failure) -> Failure:
+    said = failure.reason.rstrip(".")
+    if failure.cause == "pruned":
+        return replace(failure, objective=study.spec.objective)
+    if failure.cause == "host memory" and _had_company(study, measurement):
+        reason = "The host ran short of memory while other launches ran, so this is tried again alone."
+        return Failure("interrupted", "neighbour", reason, lowest_memory=failure.lowest_memory)
+    if failure.cause == "worker lost" and suspects(study, measurement, "worker lost"):
+        return Failure("unsafe", "worker lost", f"{said}, the second such loss under these settings.", at_start=True)
+    if failure.cause == "worker lost":
+        return replace(failure, reason=f"{said}, so this is tried once more.")
+    if failure.cause in _CHANCY:
+        tries = _PASSES if failure.cause == "dropped" and failure.partial else _LAUNCHES
+        if _in_a_row(study, measurement) + 1 < tries:
+            return replace(failure, state="interrupted", reason=f"{said}. That may be chance, so it is measured again.")
+    return failure
+
+
+def _in_a_row(study: Study, measurement: Measurement) -> int:
+    """How often chance has spoilt this very measurement since it last came to an end."""
+    times = 0
+    for each in reversed(study.trials if measurement.purpose == "trial" else study.checks):
+        same_load = each.load == measurement.load or bool(each.failure and each.failure.at_start)
+        if each.command.key != measurement.command.key or not same_load:
+            continue
+        if not each.failure or each.state != "interrupted" or study.is_forgiven(each):
+            break
+        times += each.failure.cause in (*_CHANCY, "paused")
+    return times
+
+
+def _had_company(study: Study, measurement: Measurement) -> bool:
+    if measurement.launch is None:
+        return False
+    own = study.launches[measurement.launch]
+    since = max(own.started, own.until - _TOGETHER_S)
+    others = (each for each in study.launches if each.worker != own.worker and each.boot_id == own.boot_id)
+    return any(not each.ended or each.until > since for each in others)

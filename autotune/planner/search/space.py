@@ -1,0 +1,122 @@
+"""The points that are still open to the search."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from autotune.core.measurement import Attempt
+from autotune.core.study import Study
+from autotune.engine.command import Settings
+from autotune.engine.rules import answer_changes, lossy_changes, speculates, why_invalid
+from autotune.engine.space import Space, default_space, every_setting, size
+from autotune.planner.site import Site
+from autotune.runner.sizing import PILOT_IN_FLIGHT
+from autotune.verdict.exclusions import culprit, known_drifts, ruled_out
+from autotune.verdict.front import choose
+
+# Until an engine has started, neither the loads nor the KV capacity is known.
+_FIRST_LOADS = {"concurrency": (1, 4, 16), "speed": (1,), "rate": (1,)}
+# A space of up to this many settings is covered whole.
+_SMALL = 12
+# Each choice looks at this many settings at most.
+_POOL = 1024
+# A lower load is in the running while its throughput is this near the best.
+_WITHIN_REACH = 0.8
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    study: Study
+    site: Site
+    taken: frozenset[str] = frozenset()
+    """The keys of the commands that other workers are measuring."""
+    thrifty: bool = False
+    """Whether alternatives are measured only at the loads that can change the verdict."""
+
+    @property
+    def loads(self) -> Sequence[float]:
+        return self.study.loads or _FIRST_LOADS[self.study.spec.load_kind]
+
+    @cached_property
+    def values(self) -> Space:
+        work = self.study.work
+        return work.space if work else self.study.spec.space or default_space((4, 64), self.site.prompt_tokens, None)
+
+    @property
+    def is_small(self) -> bool:
+        return size(self.values) <= _SMALL
+
+    def trial(self, settings: Settings, load: float) -> Attempt:
+        study = self.study
+        command = study.command_for(settings)
+        tuned = {name: value for name in self.values if (value := command.get(name)) is not None}
+        baseline = command.key == study.spec.baseline.key
+        return Attempt(
+            command=command, load=load, settings=tuned | study.changes(command), baseline=baseline, run=study.spec.run
+        )
+
+    def unmeasured_loads(self, settings: Settings) -> list[float]:
+        study, baseline = self.study, self.study.spec.baseline
+        command = study.command_for(settings)
+        made = [each for each in study.by_command.get(command.key, ()) if culprit(study, each).key == command.key]
+        if command.key in self.taken or any(each.failure and each.failure.at_start for each in made):
+            return []
+        # A lossy engine cannot be the first to run, since the first gives the answers that all are held to.
+        if study.work is None and lossy_changes(command, baseline):
+            return []
+        if self._drifting and answer_changes(command, baseline) in self._drifting:
+            return []
+        return [load for load in self.loads if all(each.load != load for each in made)]
+
+    def open_loads(self, settings: Settings) -> list[float]:
+        loads = self.unmeasured_loads(settings)
+        # Speculation helps at one load and hurts at the next, and users need to know where.
+        if not self.thrifty or not settings or (loads and speculates(self.study.command_for(settings))):
+            return loads
+        return [load for load in loads if load in self._deciding_loads]
+
+    def fresh(self) -> list[Settings]:
+        """The open settings, least demanding first. Of a large space, another random draw for each choice."""
+        open_ones = filter(self.open_loads, every_setting(self.values))
+        if size(self.values) <= _POOL:
+            return list(open_ones)
+        draw = random.Random(f"{self.study.spec.seed} {len(self.study.counted)}")
+        drawn = ({name: draw.choice(values) for name, values in self.values.items()} for _ in range(_POOL))
+        return [*islice(open_ones, 1), *filter(self.open_loads, drawn)]
+
+    def open_trials(self) -> list[Attempt]:
+        trials = (self.trial(each, load) for each in ({}, *self.fresh()) for load in self.open_loads(each))
+        return list({trial.point: trial for trial in trials if not self.why_not(trial)}.values())
+
+    def why_not(self, trial: Attempt) -> str | None:
+        command, accountant, reason = trial.command, self.site.accountant, None
+        if not trial.baseline:
+            reason = why_invalid(command, accountant.shape, accountant.machine.gpu_count)
+            reason = reason or accountant.why_not(command, self.study.spec.baseline)
+        return reason or ruled_out(self.study, command, trial.load)
+
+    def pilot(self, trial: Attempt) -> tuple[Attempt, Attempt]:
+        """The pilot and its launch. It runs at one of the loads, so that a failure says something about that load."""
+        loads = self.unmeasured_loads(trial.settings) if self.study.spec.load_kind == "concurrency" else []
+        usable = [self.trial(trial.settings, load) for load in loads if load <= PILOT_IN_FLIGHT]
+        return next((each for each in reversed(usable) if not self.why_not(each)), trial), trial
+
+    @cached_property
+    def _drifting(self) -> set[str]:
+        limit = self.study.spec.objective.max_drift
+        return {kind for kind, drift in known_drifts(self.study).items() if drift.net > limit}
+
+    @cached_property
+    def _deciding_loads(self) -> Sequence[float]:
+        study, loads = self.study, self.loads
+        if study.fixed_load:
+            return [study.fixed_load]
+        if not (best := choose(study, study.feasible)):
+            return loads
+        at, goal = loads.index(best.load), study.spec.objective.goal
+        if goal != "throughput":
+            return loads[: at + 1] if goal == "latency" else loads[max(0, at - 1) : at + 2]
+        near = {each.load for each in study.measured if each.result.throughput > _WITHIN_REACH * best.result.throughput}
+        return [load for load in loads if load >= best.load or load in near]

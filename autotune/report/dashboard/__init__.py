@@ -1,0 +1,1 @@
+"""Optuna's dashboard, and the copy of the study that it reads."""

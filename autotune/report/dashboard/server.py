@@ -1,0 +1,76 @@
+"""Optuna's dashboard on loopback, with each trial's engine log."""
+
+import contextlib
+from collections.abc import Iterable
+from socketserver import ThreadingMixIn
+from typing import BinaryIO
+from urllib.parse import urlsplit
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+import optuna_dashboard
+from optuna.artifacts import FileSystemArtifactStore
+from optuna.artifacts.exceptions import ArtifactNotFound
+
+from autotune.errors import InputError
+from autotune.report.dashboard.mirror import Mirror, log_artifact_id
+from autotune.store.store import Store, stores_in
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class _Artifacts(FileSystemArtifactStore):
+    """Serves the engine's logs where they lie, beside whatever the user uploads."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store.database.files)
+        self._files = store.database.files
+
+    def open_reader(self, artifact_id: str) -> BinaryIO:
+        logs = (log for log in self._files.glob("*.log") if log_artifact_id(log) == artifact_id)
+        log = next(logs, None)
+        return log.open("rb") if log else super().open_reader(artifact_id)
+
+    def remove(self, artifact_id: str) -> None:
+        """Removes an upload. A log belongs to the study, and stays."""
+        with contextlib.suppress(ArtifactNotFound):
+            super().remove(artifact_id)
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _Quiet(WSGIRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def dashboard_server(store: Store, port: int) -> tuple[WSGIServer, str]:
+    """A bound server, and the address of the study's page."""
+    database = store.database
+    with database.explained():
+        database.files.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for other in reversed(stores_in(database)):
+        # A study that is running keeps its own copy up to date.
+        with contextlib.suppress(InputError), other.running():
+            Mirror(other).update(other.load())
+    storage = database.optuna_storage()
+    app: WSGIApplication = optuna_dashboard.wsgi(storage, artifact_store=_Artifacts(store))
+
+    def local_only(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        # The dashboard can delete studies, so pages from other sites must not reach it through the browser.
+        names = (f"//{environ.get('HTTP_HOST', 'localhost')}", environ.get("HTTP_ORIGIN", "//localhost"))
+        if all(urlsplit(name).hostname in _LOOPBACK for name in names):
+            return app(environ, start)
+        start("403 Forbidden", [("Content-Type", "text/plain")])
+        return [b"The dashboard answers only at localhost.\n"]
+
+    try:
+        server = make_server("127.0.0.1", port, local_only, _Server, _Quiet)
+    except OSError as error:
+        raise InputError(f"Cannot listen on port {port}: {error.strerror}.", "Choose another with --port.") from None
+    address = f"http://127.0.0.1:{server.server_port}/dashboard"
+    with contextlib.suppress(KeyError):
+        address += f"/studies/{storage.get_study_id_from_name(store.name)}"
+    return server, address

@@ -1,0 +1,130 @@
+"""What a user should know before trusting a recommendation."""
+
+import re
+from collections.abc import Iterable
+
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.engine.command import ServeCommand
+from autotune.engine.rules import lossy_changes, speculates
+from autotune.report.text.lines import result_marks
+from autotune.verdict.decision import holds_throughput
+from autotune.verdict.exclusions import weakness
+from autotune.verdict.judge import Verdict
+
+LIVE_WARNING = "These flags were set in a running engine and never launched, so their memory use is unproven."
+SALT_WARNING = (
+    "The engine ignores `cache_salt`, so its prefix cache would carry work from one pass to the next. "
+    "Each measurement therefore has a launch of its own."
+)
+_MARKS = {
+    "client-limited": "The client was the bottleneck in this measurement, so the server may be faster.",
+    "fell behind": "Even these settings fall behind the arrivals, so latency grows for as long as they last.",
+    "throttled": "A GPU was throttled during this measurement.",
+    "GPU shared": "Another process used the GPU during this measurement.",
+    "machine shared": "Other heavy processes shared the machine during this measurement.",
+    "paused": "autotune itself was paused during this measurement.",
+}
+
+
+def caveats(study: Study, verdict: Verdict) -> list[str]:
+    winner, found = verdict.winner, list(study.spec.changes)
+    if winner.live and not verdict.confirmation:
+        found.append(LIVE_WARNING)
+    if reason := weakness(study, winner.command):
+        found.append(f"Never send more than the recommended load. {reason}")
+    found += about_flags(study, winner) + _about_work(study, verdict)
+    marks = {mark for result in verdict.figures for mark in result_marks(result)}
+    found += [text for mark, text in _MARKS.items() if mark in marks]
+    if dropped := sum(result.metrics.failed for result in verdict.figures):
+        sent = sum(len(result.timings) for result in verdict.figures)
+        found.append(
+            f"{dropped:,} of {sent:,} requests were dropped. Each counts against these settings, as the slowest."
+        )
+    if verdict.decision.finding == "baseline unfit" and study.spec.estimator == "format 1" and not verdict.against:
+        found.append("Your command failed only once, which can be chance. --retry measures it again.")
+    return found + _why_unconfirmed(study, verdict)
+
+
+def about_flags(study: Study, trial: Measurement) -> list[str]:
+    spec, drift, found = study.spec, trial.result.drift, []
+    if (lossy := lossy_changes(trial.command, spec.baseline)) and drift:
+        found.append(
+            f"Changing {' and '.join(lossy)} changes the model's answers, by a drift of {drift.net:.1%}. "
+            "That compares how a few answers begin, and is no test of accuracy."
+        )
+    if changes_speculation(study, trial.command) and (spec.output_tokens or spec.workload.synthetic):
+        cause = "--output-tokens forces answers past their end" if spec.output_tokens else "The workload has no text"
+        found.append(
+            f"{cause}, and such text repeats itself, which flatters speculation. "
+            "Measure it on real prompts, with answers of their own length."
+        )
+    return found + [f"With these flags vLLM warns: {text}" for text in _new_warnings(study, trial.command)]
+
+
+def changes_speculation(study: Study, command: ServeCommand) -> bool:
+    return speculates(ServeCommand(command.model).with_settings(study.changes(command))) and speculates(command)
+
+
+def _new_warnings(study: Study, command: ServeCommand) -> list[str]:
+    """Those of the command's own launches that no launch of the baseline gave, their figures aside."""
+
+    def warnings(launches: Iterable[LaunchRecord]) -> dict[str, str]:
+        return {re.sub(r"\d+", "0", text): text for each in launches if each.facts for text in each.facts.warnings}
+
+    own = [warnings([each]) for each in study.launches if each.command.key == command.key and each.facts]
+    usual = warnings(each for each in study.launches if each.command.key == study.spec.baseline.key)
+    # One that only some of its launches gave is not owed to the flags.
+    return [
+        text
+        for kind, text in (own[-1] if own else {}).items()
+        if kind not in usual and all(kind in each for each in own)
+    ]
+
+
+def _about_work(study: Study, verdict: Verdict) -> list[str]:
+    if not (work := study.work):
+        return []
+    found = study.spec.objective.thin(len(work.slots) * len(verdict.figures))
+    needed = max(slot.prompt_tokens for slot in work.longest) + study.spec.workload.longest_answer
+    starved = any(each.engine and each.engine.preemptions for each in verdict.figures)
+    if (context := work.sampling.context) and starved and 4 * needed < context:
+        found.append(
+            f"The longest request needs about {needed:,} tokens of the {context:,} that are served. A shorter "
+            "--max-model-len can free memory, but vLLM would cut longer answers silently, so it is left alone."
+        )
+    return found
+
+
+def _why_unconfirmed(study: Study, verdict: Verdict) -> list[str]:
+    if verdict.confirmed:
+        return []
+    if verdict.answer == "no answer yet":
+        return ["Unconfirmed: no other setting has been measured, so this is your own command."]
+    if verdict.decision.finding == "one round":
+        why = "one round has no interval, so no gain is claimed"
+    elif not holds_throughput(verdict.decision):
+        why = "the rounds were too noisy to show that the throughput holds"
+    elif verdict.confirmation:
+        why = "the burst, which tests its memory, has not been run under this floor"
+    else:
+        why = "the best of many noisy trials flatters itself, so no gain is claimed"
+    options = " ".join([*confirming_options(study, verdict), "--confirm-only"])
+    return [f"Unconfirmed: {why}. To confirm it, run the same `autotune study` command with {options}."]
+
+
+def confirming_options(study: Study, verdict: Verdict) -> list[str]:
+    """More rounds, where those that were asked for cannot confirm the verdict."""
+    too_few = verdict.decision.finding == "one round" or not holds_throughput(verdict.decision)
+    return ["--confirm", str(max(4, 2 * len(verdict.figures)))] if too_few or not study.spec.rounds else []
+
+
+def failed_checks(study: Study, command: ServeCommand | None = None) -> list[str]:
+    numbers = {trial.command.key: trial.number for trial in reversed(study.trials)}
+    names = {"burst": "the burst", "round": "a confirmation round", "headroom": "the test of headroom"}
+    return [
+        f"The settings of trial {numbers.get(check.command.key)} failed {names[check.purpose]}: {check.failure.reason}"
+        for check in study.mishaps
+        if check.purpose != "trial" and check.failure and (command is None or command.key == check.command.key)
+    ]

@@ -1,0 +1,82 @@
+"""Measurements and gains in a few words."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from autotune.core.gain import Gain
+from autotune.core.measurement import Measurement
+from autotune.core.objective import Metric
+from autotune.core.outcome import Result
+from autotune.core.study import Study
+from autotune.engine.command import describe_settings
+from autotune.units import format_duration
+
+
+def settings_of(study: Study, measurement: Measurement) -> str:
+    settings = measurement.settings if measurement.purpose == "trial" else study.changes(measurement.command)
+    return "baseline" if measurement.baseline else describe_settings(settings)
+
+
+def point(study: Study, results: Sequence[Result]) -> tuple[float, float]:
+    """Throughput and latency over the results. Geometric means, so that they agree with a gain's ratio."""
+    return geometric_mean(each.throughput for each in results), geometric_mean(map(study.latency, results))
+
+
+def figures(study: Study, results: Sequence[Result]) -> str:
+    speed, latency = point(study, results)
+    return f"{speed:,.1f} tokens/s, {study.spec.objective.latency} {format_duration(latency)}"
+
+
+def result_line(study: Study, measurement: Measurement) -> str:
+    failure, settings = measurement.failure, settings_of(study, measurement)
+    ending = failure and f"{failure.state}. {failure.reason}"
+    if measurement.purpose == "burst":
+        return f"Burst of {measurement.load} at once, {settings}: {ending or 'survived'}"
+    titles = {"trial": f"Trial {measurement.number}", "round": f"Round {measurement.round + 1}", "headroom": "Headroom"}
+    load = "" if failure and failure.at_start else f", {study.load_of(measurement.load)}"
+    remarks = "".join(f" ({mark})" for mark in (*drift_marks(study, measurement), *marks(measurement)))
+    return (
+        f"{titles[measurement.purpose]}, {settings}{load}: {ending or figures(study, [measurement.result]) + remarks}"
+    )
+
+
+def drift_marks(study: Study, measurement: Measurement) -> list[str]:
+    if not (result := measurement.observed) or not result.drift:
+        return []
+    return [f"drift {result.drift.net:.1%}{', too much' if result.drift.net > study.spec.objective.max_drift else ''}"]
+
+
+def marks(measurement: Measurement) -> list[str]:
+    """What qualifies a measurement."""
+    return ["live"] * measurement.live + (result_marks(measurement.observed) if measurement.observed else [])
+
+
+def result_marks(result: Result) -> list[str]:
+    found = {
+        "client-limited": result.metrics.client_limited,
+        "fell behind": result.metrics.kept_up is False,
+        "throttled": result.gpu and result.gpu.throttled,
+        "GPU shared": result.gpu and result.gpu.shared,
+        "machine shared": result.machine_shared,
+        "paused": result.paused_s,
+        "dropped requests": result.metrics.failed and result.metrics.completed,
+    }
+    return [mark for mark, applies in found.items() if applies]
+
+
+def metric_name(study: Study, metric: Metric) -> str:
+    return "throughput" if metric == "throughput" else study.spec.objective.latency.words
+
+
+def percent(ratio: float, metric: Metric) -> str:
+    """For latency a gain is a fall."""
+    share = (ratio if metric == "throughput" else 1 / ratio) - 1
+    return f"{share:+.1%}" if abs(share) < 0.0995 else f"{share:+,.0%}"
+
+
+def change(gain: Gain, metric: Metric) -> str:
+    """Like `+18% (95% interval +12% to +25%)`."""
+    if gain.low is None or gain.high is None:
+        return percent(gain.ratio, metric)
+    low, high = (percent(end, metric) for end in sorted((gain.low, gain.high), reverse=metric == "latency"))
+    return f"{percent(gain.ratio, metric)} ({100 * gain.confidence:g}% interval {low} to {high})"

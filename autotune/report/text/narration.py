@@ -1,0 +1,106 @@
+"""Tells the user what a running study does, from the changes that are stored."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.planner.confirmation import under_way
+from autotune.planner.search.convergence import settings_to_go
+from autotune.report.text import plan
+from autotune.report.text.caveats import SALT_WARNING
+from autotune.report.text.lines import settings_of
+from autotune.tuner.listener import Listener, Opening
+from autotune.verdict.finalist import next_finalist
+from autotune.verdict.standing import untried
+
+if TYPE_CHECKING:  # Commands that only read a study are spared Optuna's import.
+    from autotune.report.dashboard.mirror import Mirror
+
+
+class Narrator(Listener, ABC):
+    """It also keeps the dashboard's copy up to date."""
+
+    def __init__(self) -> None:
+        self._opening: Opening | None = None
+        self._mirror: Mirror | None = None
+        self._told: set[str] = set()
+
+    @abstractmethod
+    def plan(self, title: str, rows: plan.Rows) -> None: ...
+
+    @abstractmethod
+    def result(self, study: Study, measurement: Measurement) -> None: ...
+
+    def opened(self, study: Study, opening: Opening) -> None:
+        self._opening = opening
+        self.plan(f"Study {study.name}", plan.outline(study, opening))
+        self._remark(study, opening)
+        if study.work:
+            self._show_work(study, opening)
+
+    def stored(self, before: Study, study: Study) -> None:
+        added = (*study.trials[len(before.trials) :], *study.checks[len(before.checks) :])
+        for measurement in added:
+            self.result(study, measurement)
+        if not (opening := self._opening):
+            return
+        if before.spec.estimator != study.spec.estimator:
+            self.note("The stored trials' throughput is worked out again from their timings, as that of a long job.")
+        if study.spec.live_set_aside and not before.spec.live_set_aside:
+            self.warn("Real launches contradict the live trials, so the search goes on without those.")
+        if added or study.spec is not before.spec or study.work is not before.work:
+            self._remark(study, opening)
+        if study.work and not before.work:
+            self._show_work(study, opening)
+        if len(study.confirmations) > len(before.confirmations):
+            self._announce(study)
+        elif added and (terms := under_way(study)) and added[-1].round > terms.rounds:
+            self._once("The gain is a close call, so it gets more rounds.")
+        if len(study.trials) > len(before.trials):
+            self._copy(study, opening)
+
+    def ended(self, study: Study) -> None:
+        assert self._opening
+        budget = self._opening.planner.budget(study)
+        if study.spec.budget_s and not budget.site.confirm_only:
+            if under_way(study) or next_finalist(study):
+                self.note(
+                    "The budget cannot hold the confirmation. Run the same command with a larger --budget to go on."
+                )
+            elif budget.time_left <= 0:
+                self.note("The time budget ran out. Run the same command with a larger --budget to go on.")
+
+    def closed(self, study: Study) -> None:
+        if self._opening and study.trials:
+            self._copy(study, self._opening)
+
+    def _announce(self, study: Study) -> None:
+        if study.work and untried(study) and not settings_to_go(study, study.work.space):
+            self._once("The search has converged: its last settings gained nothing for the goal.")
+        finalist = study.trials[study.confirmations[-1].finalist]
+        self.note(f"Confirming trial {finalist.number}: {settings_of(study, finalist)}.")
+
+    def _show_work(self, study: Study, opening: Opening) -> None:
+        assert study.work
+        self.plan("Every trial does this work", plan.detail(study, study.work, opening.planner))
+        for warning in (*study.work.warnings, *study.spec.objective.thin(len(study.work.slots))):
+            self.warn(warning)
+
+    def _remark(self, study: Study, opening: Opening) -> None:
+        ignores_salt = any(launch.ignores_salt for launch in study.launches)
+        for warning in (*study.spec.changes, *[SALT_WARNING] * ignores_salt):
+            self._once(warning, warn=True)
+        for remark in opening.planner.remarks(study):
+            self._once(remark)
+
+    def _once(self, text: str, warn: bool = False) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            (self.warn if warn else self.note)(text)
+
+    def _copy(self, study: Study, opening: Opening) -> None:
+        from autotune.report.dashboard.mirror import Mirror
+
+        self._mirror = self._mirror or Mirror(opening.store)
+        self._mirror.update(study)

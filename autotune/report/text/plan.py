@@ -1,0 +1,111 @@
+"""The plan that a user sees: once before the first launch, and again when that has fixed the work."""
+
+from statistics import fmean
+
+from autotune.core.study import Study
+from autotune.core.work import Work
+from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.space import describe_space, size
+from autotune.guard.budget import Accountant
+from autotune.planner.budget import Budget
+from autotune.planner.planner import Planner
+from autotune.planner.site import is_live
+from autotune.replay.calls import DEFAULT_MAX_TOKENS
+from autotune.tuner.listener import Opening
+from autotune.units import count, format_duration, format_size
+
+Rows = list[tuple[str, str]]
+_LATER = "chosen after the first launch"
+_GOALS = {
+    "throughput": "throughput, then the lowest {} within 3% of the best",
+    "latency": "the lowest {}",
+    "knee": "the knee of throughput against {}",
+}
+
+
+def outline(study: Study, opening: Opening) -> Rows:
+    accountant, presets = opening.planner.site.accountant, opening.presets
+    spec, workload = study.spec, study.spec.workload
+    timing = f"over {format_duration(workload.span_s)}" if workload.span_s else "untimed"
+    rows = [
+        ("Workload", f"{workload.path}: {count(workload.requests, 'request')}, {workload.format}, {timing}"),
+        ("Engine", f"vLLM {spec.engine_version} on {spec.hardware}"),
+        ("Baseline", spec.baseline.shell()),
+        ("Goal", _GOALS[spec.objective.goal].format(spec.objective.latency.words)),
+        ("Limits", ", ".join(map(str, spec.objective.slos)) or "none"),
+        ("Guard", _guard(study, accountant)),
+        ("Store", f"{opening.store.database}, seed {spec.seed}"),
+    ]
+    if spec.allow_lossy:
+        rows.append(
+            ("Quality", f"answers may drift {spec.objective.max_drift:.1%} from the baseline's, beyond its own noise")
+        )
+    if workers := opening.workers:
+        shared = accountant.machine.launches > 1
+        share = f"; each has {format_size(accountant.machine.room(spec.floor))} of its host's memory" if shared else ""
+        rows.append(("Workers", f"{count(len(workers), 'launch')} at once, on {' and '.join(workers)}{share}"))
+    if study.work:
+        return rows
+    bound = spec.max_tokens or DEFAULT_MAX_TOKENS
+    pilot = f"from the workload, else from a pilot of at most {bound:,} tokens an answer"
+    budget = f", within a budget of {format_duration(spec.budget_s)}" if spec.budget_s else ""
+    return [
+        *rows,
+        ("Search", "; ".join(describe_space(spec.space)) or f"{SEQS} and {TOKENS}, with ranges {_LATER}"),
+        *([("Presets", "; ".join(describe_space(presets)))] if presets else []),
+        *(("Left out", text) for text in opening.left_out),
+        *([] if spec.presets else [("Left out", "every other flag; --preset all adds those that could help")]),
+        ("Loads", _loads(study, spec.loads) or _LATER),
+        ("Requests", f"{spec.requests:,} a trial" if spec.requests else _LATER),
+        ("Answers", f"{spec.output_tokens:,} tokens" if spec.output_tokens else pilot),
+        ("Time", f"estimated once the first launch is timed{budget}"),
+    ]
+
+
+def detail(study: Study, work: Work, planner: Planner) -> Rows:
+    spec, budget, live = study.spec, planner.budget(study), is_live(study, planner.site)
+    prompts = fmean(slot.prompt_tokens for slot in work.slots)
+    cache = f"; the KV cache holds {work.kv_tokens:,} tokens" if work.kv_tokens else ""
+    more = " (more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
+    rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst"
+    if not spec.rounds:
+        rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
+    elif not budget.rounds:
+        needed_s = budget.costs.confirmation_s(study, spec.rounds)
+        rounds = (
+            f"{count(spec.rounds, 'round')} would take about {format_duration(needed_s)}, which the "
+            "budget cannot hold beside the search, so the verdict will be unconfirmed"
+        )
+    return [
+        ("Search", f"{'; '.join(describe_space(work.space))} ({size(work.space):,} settings)"),
+        *(("Left out", text) for text in work.left_out),
+        ("Loads", _loads(study, work.loads)),
+        (
+            "Requests",
+            f"{len(work.slots):,} a trial, with prompts of {prompts:,.0f} tokens on average{cache}",
+        ),
+        ("Answers", work.lengths),
+        ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
+        ("Confirm", rounds),
+        ("Time", f"{_time(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
+    ]
+
+
+def _guard(study: Study, accountant: Accountant) -> str:
+    spec, machine = study.spec, accountant.machine
+    text = f"stops a trial below {format_size(spec.floor)} of available memory (now {format_size(machine.available)})"
+    text += f", or after {format_duration(spec.stall_timeout)} without progress"
+    return text + ("; the engine's memory is host RAM" if spec.unified else "")
+
+
+def _loads(study: Study, loads: tuple[float, ...]) -> str:
+    return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(study.load_of(top)) for top in loads[-1:])])
+
+
+def _time(budget: Budget) -> str:
+    limit_s, seconds = budget.study.spec.budget_s, budget.remaining_s()
+    if not seconds:
+        return "nothing is left to measure"
+    limit = f"within a budget of {format_duration(limit_s)}" if limit_s else "with no --budget"
+    more = "" if budget.search_space().is_small else ", and more while settings still gain"
+    return f"about {format_duration(seconds)}{more}, {limit}"

@@ -1,0 +1,236 @@
+"""The verdict in plain words."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from autotune.core.confirmation import Decision
+from autotune.core.gain import ratio
+from autotune.core.measurement import Attempt, Measurement
+from autotune.core.objective import NEAR_BEST, Metric
+from autotune.core.study import Study
+from autotune.engine.command import ServeCommand, describe_settings
+from autotune.engine.rules import gpus_used
+from autotune.planner.costs import Costs
+from autotune.report.text.caveats import caveats, changes_speculation, failed_checks
+from autotune.report.text.client import client_advice
+from autotune.report.text.lines import change, figures, metric_name, percent, point, settings_of
+from autotune.units import count, format_duration
+from autotune.verdict.decision import holds_throughput
+from autotune.verdict.exclusions import known_drifts
+from autotune.verdict.front import eligible, nearest_miss
+from autotune.verdict.judge import Verdict, judge, live_misled
+from autotune.verdict.standing import decided, has_answer, standing, untried
+
+# A single trial that is this far ahead is worth a word.
+_HELPS = 1.1
+
+
+@dataclass(frozen=True)
+class Words:
+    headline: str
+    details: list[str] = field(default_factory=list)
+    command: ServeCommand | None = None
+    client: list[str] = field(default_factory=list)
+    """How to drive the server."""
+    caveats: list[str] = field(default_factory=list)
+
+
+def explain(study: Study) -> Words:
+    if not (verdict := judge(study)):
+        return _no_verdict(study)
+    return Words(
+        _headline(study, verdict),
+        _details(study, verdict),
+        study.exported(verdict.winner),
+        client_advice(study, verdict.winner.load, verdict.figures),
+        caveats(study, verdict),
+    )
+
+
+def _no_verdict(study: Study) -> Words:
+    if eligible(study, study.feasible):
+        return Words("No setting passed the confirmation.", _fallen(study))
+    if miss := nearest_miss(study):
+        misses = " and ".join(miss.result.misses(study.spec.objective))
+        nearest = f"The nearest miss is trial {miss.number} ({settings_of(study, miss)}, {study.load_of(miss.load)})"
+        remedy = "Try other limits with `autotune show --slo`, which needs no engine time, or search lower loads."
+        return Words(
+            "No trial meets the limits.",
+            [f"{nearest}: {misses}.", *([remedy] if has_answer(study) else _what_is_missing(study))],
+        )
+    reasons = [each.failure.reason for each in study.trials if each.failure and each.state in ("unsafe", "failed")]
+    if not reasons:
+        return Words("No trial has finished yet.")
+    remedy = "`autotune show --json` names each trial's log. Once the cause is gone, add --retry."
+    return Words("No trial was both safe and complete.", [*list(dict.fromkeys(reasons))[:3], remedy])
+
+
+def _headline(study: Study, verdict: Verdict) -> str:
+    winner, metric, decision = verdict.winner, verdict.metric, verdict.decision
+    name, flags = metric_name(study, metric), describe_settings(study.changes(winner.command))
+    keep = "Keep your command, with the memory cap" if study.spec.changes else "Keep your command"
+    gain = decision.from_load if decision.finding == "load" else decision.gain
+    claim = gain and f"{name} {change(gain, metric)}"
+    if decision.throughput and holds_throughput(decision):
+        claim = f"{claim}, with throughput no more than {NEAR_BEST:.0%} lower"
+    if verdict.answer == "no answer yet":
+        return "No answer yet: nothing but your own command has been measured."
+    if decision.finding == "gain":
+        return f"Use {flags}: {claim}."
+    if decision.finding == "load":
+        return f"{keep}, and run it with {study.load_of(winner.load)}: {claim}."
+    if decision.finding == "no gain" and len(verdict.figures) > 1:
+        return f"{keep}: no setting beat it by more than the noise."
+    if winner.baseline:
+        return f"{keep}: it is the best of the settings tried."
+    if decision.finding == "one round":
+        return f"Use {flags}, though it is unproven: one round showed {claim}."
+    if decision.finding == "baseline unfit" or not claim:
+        return f"Use {flags}: your command fails, is unsafe or misses the limits."
+    return f"Best so far: {flags}. One trial showed {claim}, which may be noise."
+
+
+def _details(study: Study, verdict: Verdict) -> list[str]:
+    winner, baseline, objective = verdict.winner, verdict.baseline, study.spec.objective
+    details = [f"Measured at {study.load_of(winner.load)}: {figures(study, verdict.figures)}."]
+    if baseline and verdict.against and winner is not baseline:
+        details.append(f"The baseline, at {study.load_of(baseline.load)}: {figures(study, verdict.against)}.")
+    if verdict.answer == "no answer yet":
+        return details + _what_is_missing(study)
+    details += _evidence(study, verdict) + _speculation(study) + _per_gpu(study, verdict) + _quality(study, winner)
+    if objective.slos:
+        share = fmean((each.goodput(objective) or 0) / each.throughput for each in verdict.figures)
+        details.append(
+            f"Goodput, from requests within every limit: {share * point(study, verdict.figures)[0]:,.1f} tokens/s."
+        )
+    details += _headroom(study, verdict)
+    if verdict.confirmed and verdict.burst and study.work:
+        fresh = " on requests that the search did not see" if study.work.held_out else ""
+        rounds = count(len(verdict.figures), "round")
+        details.append(f"Confirmed in {rounds} of real launches{fresh}, and by a burst of {verdict.burst.load}.")
+    if verdict.decision.live_gap:
+        details.append(live_gap(verdict.decision))
+    return details + _fallen(study)
+
+
+def _what_is_missing(study: Study) -> list[str]:
+    spec, costs, left = study.spec, Costs(None), untried(study) or 0
+    tried = {trial.command.key for trial in study.counted if trial.failure and not trial.baseline}
+    why, how = "The study was stopped", ""
+    if spec.trials and study.trials_used >= spec.trials:
+        why, how = f"--trials {spec.trials} is used up", " with more --trials"
+    elif spec.budget_s:
+        why, how = f"The study ended after {format_duration(study.spent_s)} of its budget", " with a larger --budget"
+    load = study.fixed_load or max(study.loads)
+    seconds = costs.job_s(study, Attempt(command=spec.baseline, load=load), launch=True)
+    confirming = (
+        f", and confirming it {format_duration(costs.confirmation_s(study, spec.rounds))}" if spec.rounds else ""
+    )
+    return [
+        f"{why}, with {count(left, 'setting')} untried{f' and {len(tried):,} that did not run' if tried else ''}.",
+        f"Measuring another setting takes about {format_duration(seconds)}{confirming}. "
+        f"To go on, run the same `autotune study` command{how}.",
+    ]
+
+
+def _evidence(study: Study, verdict: Verdict) -> list[str]:
+    decision, metric, terms, lines = verdict.decision, verdict.metric, verdict.confirmation, []
+    gain, name = decision.gain, metric_name(study, metric)
+    if terms and gain and decision.finding in ("no gain", "baseline unfit"):
+        finalist = settings_of(study, study.trials[terms.finalist])
+        lines.append(f"The finalist ({finalist}) changed {name} by {change(gain, metric)}, which is no proven gain.")
+    if decision.finding == "baseline unfit" and verdict.against:
+        middle = sorted(verdict.against, key=lambda each: each.excess(study.spec.objective))[len(verdict.against) // 2]
+        lines += [f"The baseline's {miss}." for miss in middle.misses(study.spec.objective)]
+    if verdict.answer == "keep":
+        lines.append(_ruled_out(study, metric))
+    if decision.throughput:
+        lines.append(f"Throughput: {change(decision.throughput, 'throughput')}.")
+    if decision.from_flags and decision.from_load and decision.finding in ("gain", "load"):
+        lines.append(
+            f"From the flags, at the same load: {change(decision.from_flags, metric)}. "
+            f"From the client's load: {change(decision.from_load, metric)}."
+        )
+    elif verdict.claimed and verdict.baseline and verdict.baseline.load == verdict.winner.load:
+        lines.append("All of the gain comes from the flags, since both ran at the same load.")
+    return lines
+
+
+def _ruled_out(study: Study, metric: Metric) -> str:
+    ran = {trial.command.key for trial in study.counted if trial.launch is not None and not trial.baseline}
+    tried = f"Tried: {count(len(ran), 'other setting')}{f', and {left:,} not' if (left := untried(study)) else ''}."
+    gains = (decision.from_flags or decision.gain for terms, decision in standing(study) if terms.metric == metric)
+    if not (highs := [gain.high for gain in gains if gain and gain.high]):
+        return tried
+    limit = f"anything beyond {percent(max(highs), metric)}" if max(highs) > 1 else "any gain"
+    return f"{tried} For the best of them, {limit} is ruled out."
+
+
+def _speculation(study: Study) -> list[str]:
+    """It helps at one load and hurts at the next, so a verdict at one load does not tell all."""
+    objective, baselines = study.spec.objective, {each.load: each.result for each in study.measured if each.baseline}
+    metric: Metric = "latency" if objective.goal == "latency" else "throughput"
+    best: dict[float, float] = {}
+    for trial in study.measured:
+        if trial.load in baselines and changes_speculation(study, trial.command):
+            lead = ratio(trial.result, baselines[trial.load], metric, objective.latency)
+            best[trial.load] = max(best.get(trial.load, 0), lead)
+    if not (helped := [load for load, lead in best.items() if lead > _HELPS]):
+        return []
+    top = max(helped)
+    beyond = "" if top == max(best) else ", and not above it"
+    return [
+        f"Speculation helps up to {study.load_of(top)}{beyond}: there one trial showed "
+        f"{metric_name(study, metric)} {percent(best[top], metric)}."
+    ]
+
+
+def _headroom(study: Study, verdict: Verdict) -> list[str]:
+    if not verdict.headroom:
+        return []
+    speed = study.load_of(verdict.headroom)
+    if not verdict.headroom_tested:
+        return [f"Headroom: one short trial sustained {speed}. No longer replay has tested that."]
+    if verdict.headroom == verdict.winner.load:
+        return [f"Headroom: none is proven beyond {speed}."]
+    lower_bound = ", the highest tried" if verdict.headroom == study.loads[-1] else ""
+    return [f"Headroom: it sustained {speed}{lower_bound}, on a longer replay than the search's."]
+
+
+def _per_gpu(study: Study, verdict: Verdict) -> list[str]:
+    ours, theirs = gpus_used(verdict.winner.command), gpus_used(study.spec.baseline)
+    text = f"That is {point(study, verdict.figures)[0] / ours:,.1f} tokens/s for each of {count(ours, 'GPU')}"
+    if ours != theirs and verdict.against:
+        return [f"{text}, against {point(study, verdict.against)[0] / theirs:,.1f} for the baseline's {theirs}."]
+    return [f"{text}."] if ours > 1 else []
+
+
+def _quality(study: Study, winner: Measurement) -> list[str]:
+    limit, lines = study.spec.objective.max_drift, []
+    if drift := winner.result.drift:
+        lines.append(
+            f"Its answers drift {drift.net:.1%} from the baseline's, beyond the {drift.noise:.1%} by which the "
+            f"baseline differs from itself; the limit is {limit:.1%}. Both chose the same token at "
+            f"{drift.agreement:.1%} of {drift.steps} steps."
+        )
+    return lines + [
+        f"{kind} is ruled out: its answers drift {drift.net:.1%} from the baseline's, and the limit is {limit:.1%}."
+        for kind, drift in known_drifts(study).items()
+        if drift.net > limit
+    ]
+
+
+def _fallen(study: Study) -> list[str]:
+    """Why other finalists are not the verdict."""
+    reasons = {
+        "rejected": "missed the limits when it was measured again",
+        "not better": "did not beat the confirmed winner",
+    }
+    fallen = ((terms.finalist, reasons.get(decision.finding)) for terms, decision in decided(study))
+    return failed_checks(study) + [f"Trial {number} {reason}." for number, reason in fallen if reason]
+
+
+def live_gap(decision: Decision) -> str:
+    gap = f"{(decision.live_gap or 1) - 1:+.1%}"
+    trust = " That is a large gap, so live trials are no longer trusted." if live_misled(decision) else ""
+    return f"Against the baseline, the finalist did {gap} in real launches compared with its live trial.{trust}"

@@ -1,0 +1,76 @@
+"""The calls that launches are given, rebuilt from the workload file and the study's work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.core.measurement import Attempt
+from autotune.core.outcome import Failure, Result
+from autotune.core.work import Work
+from autotune.replay.calls import Call, Slot, cycle, make_calls
+from autotune.replay.load import Load
+from autotune.runner.aborted import Aborted
+from autotune.runner.launch import Launch
+from autotune.workload import Workload
+
+WARM_UP_TOKENS = 8
+_WARM_UP_BATCH = 4
+_QUALITY_PROMPTS = 16
+_RETRIES = 2
+
+
+class Calls:
+    def __init__(self, workload: Workload, work: Work) -> None:
+        self.work = work
+        every = (*work.slots, *work.held_out, *work.longest, *work.long_replay)
+        self._requests = workload.fetch({slot.index for slot in every})
+
+    def for_attempt(self, attempt: Attempt) -> list[Call]:
+        work = self.work
+        match attempt.purpose:
+            case "trial":
+                return self._of(work.slots)
+            case "round":
+                return self._of(work.held_out or work.slots)
+            case "headroom":
+                return self._of(work.headroom_slots())
+            case "burst":
+                return self._of(cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load)))
+
+    def quality(self) -> list[Call]:
+        return self._of(_distinct(*self.work.slots, *self.work.held_out)[:_QUALITY_PROMPTS])
+
+    def longest(self) -> list[Call]:
+        return self._of([shortened(self.work.longest[0], WARM_UP_TOKENS)])
+
+    def small_batch(self, load: Load) -> list[Call]:
+        size = int(min(_WARM_UP_BATCH, load.level)) if load.kind == "concurrency" else _WARM_UP_BATCH
+        return self._of([shortened(slot, WARM_UP_TOKENS) for slot in self.work.slots[:size]])
+
+    def _of(self, slots: Sequence[Slot]) -> list[Call]:
+        return make_calls(self._requests, slots, self.work.sampling)
+
+
+def _distinct(*slots: Slot) -> list[Slot]:
+    return list({slot.index: slot for slot in slots}.values())
+
+
+def shortened(slot: Slot, tokens: int) -> Slot:
+    return replace(slot, output_tokens=min(slot.output_tokens or tokens, tokens), arrival=None)
+
+
+def ignores_salt(launch: Launch, longest: Sequence[Call]) -> bool:
+    """Warms the engine up with one prompt, twice. Under another `cache_salt` none of it may come from the cache."""
+    must_complete(launch, longest, 1)
+    engine = must_complete(launch, longest, 1).engine
+    return bool(engine and engine.cache_hit_rate)
+
+
+def must_complete(launch: Launch, calls: Sequence[Call], in_flight: int, limit_s: float | None = None) -> Result:
+    """A pass that is no trial. If it fails, the trial fails without taking its figures."""
+    outcome = launch.measure(calls, Load("concurrency", in_flight), limit_s)
+    for _ in range(_RETRIES):
+        if isinstance(outcome, Failure) and outcome.cause == "dropped":
+            outcome = launch.measure(calls, Load("concurrency", in_flight), limit_s)
+    if isinstance(outcome, Failure):
+        raise Aborted(replace(outcome, partial=None, at_start=in_flight == 1))
+    return outcome

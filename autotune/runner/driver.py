@@ -1,0 +1,271 @@
+"""Carries out jobs on one worker, and reports each step before it is taken."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from autotune.core.job import Job
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt
+from autotune.core.outcome import Failure, Result
+from autotune.core.spec import Spec
+from autotune.core.study import Entry
+from autotune.core.work import Work
+from autotune.engine.command import describe_settings
+from autotune.engine.devices import visible_devices
+from autotune.engine.live import NotLive, limits_for
+from autotune.engine.secrets import Secrets
+from autotune.errors import AutotuneError, InputError
+from autotune.guard.machine import Machine
+from autotune.guard.settle import Footprint, look, settle
+from autotune.replay.load import Load
+from autotune.runner.aborted import Aborted
+from autotune.runner.calls import Calls, ignores_salt, must_complete
+from autotune.runner.launch import Launch, Order
+from autotune.runner.pilot import Pilot
+from autotune.runner.quality import measure_drift, take_reference
+from autotune.runner.sizing import PILOT_IN_FLIGHT
+from autotune.runner.workers.local import Worker
+from autotune.workload import Workload
+
+# A kill loses at most this much of the record of a launch's time.
+_HEARTBEAT_S = 60
+_MOST_WORKERS_LOST, _MOST_WATCHDOGS_LOST = 5, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What all drivers of a run share."""
+
+    workload: Workload
+    machine: Machine
+    secrets: Secrets = field(repr=False)
+    log_path: Callable[[int], Path]
+    with_presets: Callable[[Spec, Work], Work]
+    now: Callable[[], float]
+    launch_numbers: Iterator[int]
+    numbering: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A driver's way to its pool. Each call raises once the run is called off."""
+
+    store: Callable[[list[Entry]], None]
+    """Returns when the entries are stored."""
+    show: Callable[[str, int, int], None]
+    """The activity, with the requests done and their total."""
+    turn_to_start: Callable[[float, Callable[[str], None]], contextlib.AbstractContextManager[None]]
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Driver:
+    """Holds at most one running engine."""
+
+    def __init__(self, worker: Worker, context: Context, line: Line) -> None:
+        self.worker, self._context, self._line = worker, context, line
+        self.launch: LaunchRecord | None = None
+        self._footprint: Footprint | None = None
+        self._calls: Calls | None = None
+        self._activity, self._deadline, self._subclass = "", float("inf"), False
+        self._workers_lost = self._watchdogs_lost = 0
+
+    def move_to(self, worker: Worker) -> None:
+        self.worker, self._footprint = worker, None
+
+    def run(self, job: Job) -> None:
+        self._deadline = self._context.now() + (float("inf") if job.time_left_s is None else job.time_left_s)
+        if job.work and (self._calls is None or self._calls.work is not job.work):
+            self._calls = Calls(self._context.workload, job.work)
+        try:
+            if job.host:
+                self._start(job, job.host)
+            if job.work is None:
+                self._pilot(job)
+            elif self._can_act_as(job.attempt):
+                self._measure(job, job.work)
+        except NotLive as refusal:
+            self._update(not_live=str(refusal))
+            self.stop(f"It could not be used live: {refusal}.")
+        except _OutOfTime:
+            self._lose(Failure("interrupted", "budget", "The time budget ran out."))
+        except Aborted as abort:
+            self._lose(abort.failure)
+
+    def stop(self, reason: str | None = None) -> None:
+        if not self.launch:
+            return
+        self._doing("Stopping the engine")
+        self.worker.stop(hurry=bool(reason))
+        ended, self.launch = replace(self._progress(), attempt=None, ended=True, reason=reason), None
+        if self._footprint:
+            lowest = min((level for _, level in ended.memory), default=self._footprint.available)
+            if (machine := self._context.machine).launches > 1:
+                # What the neighbours took need not come back before the next launch.
+                lowest = max(lowest, self._footprint.available - int(0.8 * machine.room(ended.floor)))
+            self._footprint = replace(self._footprint, lowest=lowest)
+        self._line.store([ended])
+
+    def abandon(self) -> None:
+        """Ends the engine at once. Its record stays open, and says what was cut short."""
+        if self.launch:
+            self.worker.stop(hurry=True)
+            self.launch = self._progress()
+
+    def _start(self, job: Job, host: Attempt) -> None:
+        try:
+            self._launch(job, host)
+        except Aborted as abort:
+            if abort.failure.cause != "other process":
+                raise
+            self.stop(abort.failure.reason)
+            self._launch(job, host)
+        if self._calls:
+            self._doing("Warming up")
+            self._update(ignores_salt=self.worker.call(ignores_salt, self._calls.longest()))
+            self._warm_up_batch(self._calls, Load(job.spec.load_kind, host.load))
+
+    def _launch(self, job: Job, host: Attempt) -> None:
+        self.stop()
+        context, spec, worker = self._context, job.spec, self.worker
+        with self._line.turn_to_start(job.stagger_s, self._wait):
+            devices = worker.devices or visible_devices(host.command)
+            available, gpus = settle(self._footprint, spec.floor, lambda: worker.run(look, devices), self._wait)
+            self._footprint = Footprint(available, available, gpus)
+            order = Order(host.command, spec.floor, spec.stall_timeout, context.secrets, live=job.subclass)
+            order = replace(order, devices=worker.devices, launches=context.machine.launches)
+            with context.numbering:
+                record = LaunchRecord(
+                    number=next(context.launch_numbers),
+                    command=host.command,
+                    purpose="search" if host.purpose == "trial" else "confirmation",
+                    worker=worker.name,
+                    host=worker.host,
+                    boot_id=worker.boot_id,
+                    identity=order.identity,
+                    floor=spec.floor,
+                    started=context.now(),
+                    attempt=host,
+                )
+                self._line.store([record])
+            changes = "" if host.baseline else describe_settings(host.command.changes_from(spec.baseline))
+            self._doing(f"Launching {changes or 'the baseline'}")
+            try:
+                worker.open(order, context.log_path(record.number), self._tick)
+            except Exception as error:
+                refusal = str(error) if isinstance(error, NotLive) else None
+                self._line.store([replace(record, attempt=None, ended=True, not_live=refusal)])
+                raise
+            self.launch, self._subclass = record, job.subclass
+            worker.call(Launch.wait_until_ready)
+        self._update()
+
+    def _warm_up_batch(self, calls: Calls, load: Load) -> None:
+        """Keeps first-use costs out of the trials. By its end the scheduler subclass has answered, if it ever will."""
+        batch = calls.small_batch(load)
+        self.worker.call(must_complete, batch, len(batch))
+        status = self.worker.status
+        refusal = "the engine did not load autotune's scheduler" if self._subclass and not status.limits else None
+        self._update(idle_memory=status.available, not_live=refusal)
+
+    def _can_act_as(self, attempt: Attempt) -> bool:
+        """An engine that cannot is still good for its own settings."""
+        assert self.launch
+        if not attempt.live or limits_for(attempt.command, self.launch.command, self.launch.limits):
+            return True
+        self._update(
+            attempt=None, not_live=self.launch.not_live or "the engine resolved other limits than it was given"
+        )
+        return False
+
+    def _pilot(self, job: Job) -> None:
+        context, spec, in_flight = self._context, job.spec, _in_flight(job)
+        pilot = Pilot(self.worker, context.workload, spec, self._doing)
+        self._update(ignores_salt=pilot.warm_up())
+        self._update(attempt=job.attempt, loaded=True)
+        work = context.with_presets(spec, pilot.run(in_flight))
+        calls = Calls(context.workload, work)
+        if spec.allow_lossy:
+            self._doing("Recording the baseline's answers")
+            work = replace(work, reference=self.worker.call(take_reference, calls.quality(), in_flight))
+        self._doing("Warming up")
+        self._warm_up_batch(calls, Load(spec.load_kind, work.loads[0]))
+        self._update(work, attempt=None)
+
+    def _measure(self, job: Job, work: Work) -> None:
+        assert self._calls
+        attempt, worker, drift = job.attempt, self.worker, job.known_drift
+        self._update(attempt=attempt, loaded=True)
+        if job.check_quality and work.reference:
+            self._doing("Comparing answers with the baseline's")
+            drift = worker.call(measure_drift, self._calls.quality(), _in_flight(job), work.reference)
+        load = Load("concurrency" if attempt.purpose == "burst" else job.spec.load_kind, attempt.load)
+        title = f"Round {attempt.round + 1}" if attempt.purpose == "round" else attempt.purpose.capitalize()
+        self._doing(f"{title}: {load}")
+        worker.call(Launch.act_as, attempt.command)
+        outcome = worker.call(Launch.measure, self._calls.for_attempt(attempt), load, job.burst_s, job.stop)
+        if isinstance(outcome, Result):
+            outcome = replace(outcome, drift=drift)
+        elif outcome.partial:
+            outcome = replace(outcome, partial=replace(outcome.partial, drift=drift))
+        self._update(attempt.ended(outcome, self._progress().number), attempt=None)
+
+    def _lose(self, failure: Failure) -> None:
+        """Whatever was being attempted takes the blame. Raises if the study cannot go on."""
+        if not (launch := self.launch):
+            self._workers_lost += 1
+            if self._workers_lost > _MOST_WORKERS_LOST:
+                raise AutotuneError(
+                    f"Workers keep dying before their launch. {failure.reason}", "Find what kills them."
+                )
+            return
+        attempt = launch.attempt
+        if failure.cause == "command" and attempt and attempt.baseline and attempt.purpose == "trial":
+            self.stop(failure.reason)
+            log = self._context.log_path(launch.number)
+            raise InputError(failure.reason, f"Correct the command. The engine's log is {log}.")
+        self._watchdogs_lost += failure.cause == "watchdog lost"
+        if self._watchdogs_lost > _MOST_WATCHDOGS_LOST:
+            raise AutotuneError("The watchdog keeps dying, and no trial runs without it.", "Find what kills it.")
+        if attempt:
+            self._update(attempt.ended(failure, launch.number), attempt=None)
+        self.stop(failure.reason)
+
+    def _update(self, *entries: Entry, **changes: object) -> None:
+        """Stores the running launch as it is now, together with these entries."""
+        if self.launch:
+            self.launch = replace(self._progress(), **changes)  # type: ignore[arg-type]
+            self._line.store([self.launch, *entries])
+
+    def _progress(self) -> LaunchRecord:
+        assert self.launch
+        now, seconds = self.worker.status, self._context.now() - self.launch.started
+        limits = now.limits or self.launch.limits
+        return replace(
+            self.launch, seconds=seconds, start_s=now.start_s, facts=now.facts, limits=limits, memory=now.memory
+        )
+
+    def _doing(self, activity: str) -> None:
+        self._activity = activity
+        self._line.show(activity, 0, 0)
+
+    def _wait(self, reason: str) -> None:
+        self._doing(self._activity if self._activity.startswith("Waiting") else f"Waiting, because {reason}")
+
+    def _tick(self, done: int, total: int) -> None:
+        self._line.show(self._activity, done, total)
+        now = self._context.now()
+        if now > self._deadline:
+            raise _OutOfTime
+        if self.launch and now > self.launch.until + _HEARTBEAT_S:
+            self._update()
+
+
+def _in_flight(job: Job) -> int:
+    """For the passes that are no trial."""
+    return int(job.attempt.load) if job.spec.load_kind == "concurrency" else PILOT_IN_FLIGHT // 2

@@ -1,1 +1,0 @@
-"""A study: its plan, its search, the confirmation and the verdict."""

@@ -1,0 +1,1 @@
+"""Runs a study: from the options to the loop."""

@@ -1,0 +1,212 @@
+"""Checks all that the user gave, before any engine time is spent."""
+
+import contextlib
+import difflib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.core.confirmation import DEFAULT_ROUNDS
+from autotune.core.objective import Objective, parse_drift
+from autotune.core.spec import Spec, WorkloadFacts
+from autotune.engine.command import ServeCommand, is_variable, to_number
+from autotune.engine.installation import Installation
+from autotune.engine.model import ModelShape
+from autotune.engine.presets import parse_presets
+from autotune.engine.rules import PARALLEL_SIZES, context_length, lossy_changes, why_invalid
+from autotune.engine.secrets import Secrets, complete_secrets, hub_token
+from autotune.engine.space import Space, parse_space
+from autotune.errors import InputError
+from autotune.guard.budget import Accountant
+from autotune.replay.calls import too_long
+from autotune.replay.load import choose_loads
+from autotune.replay.watch import DEFAULT_STALL_S
+from autotune.runner.survey import Survey
+from autotune.store.database import DEFAULT_DB, Database
+from autotune.store.location import open_database
+from autotune.store.store import Store, study_specs
+from autotune.tuner.baseline import read_given
+from autotune.tuner.listener import Listener
+from autotune.tuner.options import Options, complete, reading
+from autotune.tuner.placement import Placement, RayPlacement
+from autotune.units import count, parse_duration
+from autotune.workload import Workload, read_workload
+
+
+@dataclass(frozen=True)
+class Intake:
+    options: Options
+    workload: Workload
+    spec: Spec
+    """Its baseline is still the user's own command."""
+    placement: Placement
+    secrets: Secrets
+    store: Store
+
+    @property
+    def found(self) -> Survey:
+        return self.placement.found
+
+    def accountant(self) -> Accountant:
+        return Accountant(self.placement.machine(), self.spec.floor, self.found.shape)
+
+
+@contextlib.contextmanager
+def take_in(options: Options, listener: Listener) -> Iterator[Intake]:
+    """Holds the places for launches until it is left."""
+    with contextlib.ExitStack() as stack:
+        yield _take_in(options, listener, stack)
+
+
+def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
+    """The quick checks come first, so that a typo does not wait for the engine to be asked."""
+    own_command = bool(options.command or options.model)
+    options, study_file = complete(options)
+    if study_file:
+        listener.note(f"Reading {study_file}.")
+    if not options.workload:
+        raise InputError("No workload is given.", "Name a file of requests with --workload FILE.")
+    workload = read_workload(Path(options.workload), reading(options))
+    kind, loads = choose_loads(options.concurrency, options.speed, options.rate, workload.timed)
+    objective = Objective("latency" if kind == "speed" else "throughput")
+    objective = objective.changed(options.goal, options.latency, options.slo)
+    budget_s = None if options.budget is None else parse_duration(str(options.budget), "--budget")
+    stall = DEFAULT_STALL_S if options.stall_timeout is None else options.stall_timeout
+    stall_s = parse_duration(str(stall), "--stall-timeout")
+    given = read_given(options, None if own_command else study_file, workload.model)
+    secrets = complete_secrets(given.command, given.secrets)
+
+    space, presets = parse_space(options.tune or (), None), parse_presets(options.preset)
+    if options.max_drift is not None:
+        objective = replace(objective, max_drift=parse_drift(options.max_drift))
+
+    placement = (RayPlacement if options.ray else Placement)(options, listener)
+    stack.callback(placement.close)
+    placement.take(given.command, hub_token(given.command, secrets), _most_gpus(given.command, space))
+    found = placement.found
+    command, installation, machine, shape = found.command, found.installation, found.machine, found.shape
+    _check_space(parse_space(options.tune or (), installation.flags), command, installation, options, listener)
+    floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
+    if reason := why_invalid(command, shape, machine.gpu_count):
+        raise InputError(f"vLLM would refuse this command. {reason}", "Correct the command.")
+    for warning in (*found.warnings, *given.warnings, *_cautions(command, shape, workload)):
+        listener.warn(warning)
+
+    spec = Spec(
+        given=given.written,
+        model_size=found.model_size,
+        workload=WorkloadFacts(
+            str(workload.path),
+            workload.digest,
+            workload.format,
+            len(workload),
+            workload.span_s,
+            workload.synthetic,
+            options.output_tokens or max(0, int(workload.output_tokens.max())),
+        ),
+        engine_version=installation.version,
+        hardware=machine.hardware,
+        load_kind=kind,
+        loads=loads,
+        space=space,
+        presets=presets,
+        allow_lossy=bool(options.allow_lossy),
+        requests=options.requests,
+        output_tokens=options.output_tokens,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        seed=options.seed or 0,
+        baseline=command,
+        folder=str(Path.cwd()),
+        unified=machine.unified,
+        objective=objective,
+        floor=floor,
+        stall_timeout=stall_s,
+        rounds=DEFAULT_ROUNDS if options.confirm is None else options.confirm,
+        second_look=options.confirm is None,
+        trials=options.trials,
+        budget_s=budget_s,
+    )
+    if options.confirm_only:
+        _require_study(open_database(options.db or DEFAULT_DB), spec, options.name)
+    database = open_database(options.db or DEFAULT_DB, create=True)
+    if database.on_network_disk():
+        listener.warn(f"{database} is on a network disk, where SQLite can corrupt. Prefer a local --db.")
+    store = Store(database, _name(database, spec, options.name, listener))
+    return Intake(options, workload, spec, placement, secrets, store)
+
+
+def _most_gpus(command: ServeCommand, space: Space) -> int:
+    sizes = ([command.number(name), *map(to_number, space.get(name, ()))] for name in PARALLEL_SIZES)
+    return math.prod(max(int(size or 1) for size in each) for each in sizes)
+
+
+def _check_space(
+    space: Space, command: ServeCommand, installation: Installation, options: Options, listener: Listener
+) -> None:
+    for name, values in space.items():
+        if not options.allow_lossy and any(lossy_changes(command.with_settings({name: v}), command) for v in values):
+            raise InputError(
+                f"Tuning {name} changes the model's answers.",
+                "Add --allow-lossy, which holds them to the baseline's on your prompts.",
+            )
+        known = installation.variables
+        if is_variable(name) and name.startswith("VLLM_") and known and name not in known:
+            near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
+            listener.warn(f"This vLLM does not list {name}, so tuning it may change nothing.{near}")
+
+
+def _cautions(command: ServeCommand, shape: ModelShape | None, workload: Workload) -> list[str]:
+    cautions = []
+    if workload.skipped:
+        first = workload.skipped[0]
+        cautions.append(
+            f"{count(len(workload.skipped), 'row')} of the workload held no request, the first at "
+            f"{workload.unit} {first.line}: {first.reason.rstrip('.')}. `autotune inspect` lists them."
+        )
+    context = context_length(command, shape)
+    if context and workload.synthetic and workload.sizes.min() >= context:
+        raise too_long(context)
+    if command.get("disable-log-stats"):
+        cautions.append("--disable-log-stats hides the engine's progress, so a long prefill can look like a stall.")
+    return cautions
+
+
+def _require_study(database: Database, spec: Spec, wanted: str | None) -> None:
+    """--confirm-only measures no trial, so it cannot begin a study."""
+    changes = {name: spec.differences(each) for name, each in study_specs(database).items() if wanted in (None, name)}
+    if all(changes.values()):
+        nearest = min(reversed(changes), key=lambda name: len(changes[name]), default=None)
+        since = f" Since the study {nearest}, {' and '.join(changes[nearest])} changed." if nearest else ""
+        raise InputError(
+            f"--confirm-only finds no such study in {database}.{since}",
+            "Give the options that the study ran with, or leave out --confirm-only to begin a new one.",
+        )
+
+
+def _name(database: Database, spec: Spec, wanted: str | None, listener: Listener) -> str:
+    """The study that this one continues, or a name for a new one. Unlike trials never share a study."""
+    stored = study_specs(database)
+    if wanted:
+        if wanted in stored and (changed := spec.differences(stored[wanted])):
+            raise InputError(
+                f"The study {wanted} cannot be resumed, because {' and '.join(changed)} changed.",
+                "Choose another --name for a new study, or restore what changed.",
+            )
+        return wanted
+    for name in reversed(stored):
+        if not spec.differences(stored[name]):
+            return name
+    parts = Path(spec.given.model).name, Path(spec.workload.path).name.partition(".")[0]
+    name = stem = re.sub(r"[^\w.-]+", "-", "-".join(parts))[:150]
+    taken = [name for name in stored if re.fullmatch(rf"{re.escape(stem)}(-\d+)?", name)]
+    suffix = 1
+    while name in stored:
+        suffix += 1
+        name = f"{stem}-{suffix}"
+    if taken:
+        changed = spec.differences(stored[taken[-1]])
+        listener.note(f"Since the study {taken[-1]}, {' and '.join(changed)} changed, so this is a new one: {name}.")
+    return name

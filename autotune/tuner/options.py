@@ -1,0 +1,150 @@
+"""What the user asks of a study, from the command line, a study file or Python."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from autotune.core.objective import Goal
+from autotune.engine.command import Value
+from autotune.errors import InputError
+from autotune.replay.load import Levels
+from autotune.workload import ReadOptions
+
+Count = Annotated[int, Field(ge=1, le=10_000_000)]
+STUDY_FILE = "autotune.toml"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the `autotune study` option of the same name. None leaves it to autotune."""
+
+    workload: Path | str | None = None
+    command: str | Sequence[str] | None = None
+    """The `vllm serve` command that you run today, as one string or as its words."""
+    model: str | None = None
+    config: Path | str | None = None
+    vllm: Path | str | None = None
+    env: Mapping[str, Value] | None = None
+    db: Path | str | None = None
+    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+
+    template: str | None = None
+    encoding: str | None = None
+    time_unit: str | None = None
+    format: str | None = None
+    requests: Count | None = None
+    output_tokens: Count | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+
+    tune: Mapping[str, str | Sequence[Value]] | Sequence[str] | None = None
+    preset: str | Sequence[str] | None = None
+    allow_lossy: bool | None = None
+    max_drift: str | float | None = None
+    concurrency: Levels | None = None
+    speed: Levels | None = None
+    rate: Levels | None = None
+    trials: Count | None = None
+    budget: str | float | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    relaunch: bool | None = None
+
+    goal: Goal | None = None
+    latency: str | None = None
+    slo: str | Sequence[str] | None = None
+    confirm: Annotated[int, Field(ge=0, le=100)] | None = None
+    confirm_only: bool | None = None
+
+    memory_floor: str | int | None = None
+    stall_timeout: str | float | None = None
+    unified_memory: bool | None = None
+    gpus: str | int | Sequence[int | str] | None = None
+    parallel: Annotated[int, Field(ge=1, le=1024)] | None = None
+    ray: str | None = None
+    retry: bool | None = None
+
+
+_OPTIONS = TypeAdapter(Options)
+_TYPES = {field.name: field.type for field in fields(Options)}
+
+
+def reading(options: Options) -> ReadOptions:
+    return ReadOptions(options.template, options.encoding, options.time_unit, options.format)
+
+
+def complete(options: Options) -> tuple[Options, Path | None]:
+    """Checks the options and fills their gaps from the study file, whose path is returned too."""
+    options = _validated(asdict(options), lambda key: "--" + key.replace("_", "-"))
+    if options.command and options.model:
+        raise InputError("Both --model and a command name the model.", "Give one of them.")
+    path = Path(options.config) if options.config else None
+    if not (path or options.command or options.model):
+        places = [Path(), *([Path(options.workload).parent] if options.workload else [])]
+        path = next((place / STUDY_FILE for place in places if (place / STUDY_FILE).is_file()), None)
+    if not path:
+        return options, None
+    stored = _read_study_file(path)
+    given = {key: value for key, value in asdict(options).items() if value is not None}
+    for rivals in (("command", "model"), ("concurrency", "speed", "rate")):
+        if any(key in given for key in rivals):
+            given = dict.fromkeys(rivals) | given
+    return replace(stored, **given), path
+
+
+def _read_study_file(path: Path) -> Options:
+    if path.suffix in (".yaml", ".yml"):
+        raise InputError(
+            f"--config names autotune's study file, and {path} looks like vLLM's.",
+            f"Put it after `--`: -- vllm serve --config {path}",
+        )
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        written = tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"Cannot read the study file {path}: {error.strerror}.", "Check --config.") from None
+    except UnicodeError:
+        raise InputError(f"The study file {path} is not UTF-8.", "Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"The study file {path} is not valid TOML: {error}.", "Correct that line.") from None
+
+    def where(key: str) -> str:
+        found = re.search(rf"^[ \t\[]*{re.escape(key).replace('_', '[-_]')}\b", text, re.MULTILINE | re.IGNORECASE)
+        line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
+        return f"{path}{line}: `{key.replace('_', '-')}`"
+
+    content: dict[str, Any] = {}
+    for spelling, value in written.items():
+        if (key := spelling.lower().replace("-", "_")) in content:
+            raise InputError(f"{where(key)} is given twice, in two spellings.", "Keep one.")
+        content[key] = value
+    known = [field.name for field in fields(Options) if field.name != "config"]
+    for key in content.keys() - set(known):
+        near = difflib.get_close_matches(key, known, n=1)
+        remedy = f"Did you mean `{near[0].replace('_', '-')}`?" if near else "See `autotune study --help`."
+        raise InputError(f"{where(key)} is not an option.", remedy)
+    for key in ("workload", "db", "vllm"):
+        if isinstance(value := content.get(key), str) and "://" not in value and (key != "vllm" or "/" in value):
+            content[key] = path.parent / Path(value).expanduser()
+    return _validated(content, where)
+
+
+def _validated(values: dict[str, Any], where: Callable[[str], str]) -> Options:
+    for key, value in values.items():
+        # pydantic would read `true` as 1.
+        if isinstance(value, bool) and _TYPES[key] != bool | None:
+            raise InputError(f"{where(key)} has a value that it cannot take.", "It is not a switch: see `--help`.")
+    try:
+        return _OPTIONS.validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        # The value is not echoed: it may be a command that holds a key.
+        raise InputError(
+            f"{where(str(first['loc'][0]))} has a value that it cannot take.", f"{first['msg']}."
+        ) from None

@@ -1,0 +1,136 @@
+"""One run of a study: open it, put it through the loop, and leave nothing open."""
+
+import contextlib
+import itertools
+import shutil
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from autotune.core.study import Activity, Entry, Study
+from autotune.engine.flags import Catalogue
+from autotune.engine.secrets import complete_secrets
+from autotune.errors import AutotuneError, InputError
+from autotune.guard.guarded import boot_id, end_leftovers
+from autotune.planner.planner import Planner
+from autotune.planner.site import Site
+from autotune.runner.driver import Context
+from autotune.runner.launch import farewells
+from autotune.runner.pool import Pool
+from autotune.runner.surroundings import other_studies
+from autotune.tuner import presets
+from autotune.tuner.baseline import make_safe, require_own_share
+from autotune.tuner.intake import Intake, take_in
+from autotune.tuner.listener import Listener, Opening
+from autotune.tuner.loop import tune
+from autotune.tuner.options import Options
+from autotune.tuner.resuming import closing_entries, resumed_spec
+from autotune.units import count
+
+
+@contextlib.contextmanager
+def open_run(options: Options, listener: Listener) -> Iterator["Run"]:
+    """Checks the input, takes the study's lock and shows the plan. Nothing is launched until `Run.go`."""
+    with take_in(options, listener) as intake, intake.store.running():
+        store, is_new = intake.store, not intake.store.exists()
+        try:
+            yield Run(intake, listener)
+        except InputError:
+            # A run that was refused leaves no study behind.
+            with contextlib.suppress(AutotuneError):
+                if is_new and not store.has_trials():
+                    store.delete()
+            raise
+
+
+class Run:
+    def __init__(self, intake: Intake, listener: Listener) -> None:
+        self.store, self._intake, self._listener = intake.store, intake, listener
+        self._study = study = self._resumed() if self.store.exists() else self._created()
+        self._secrets = complete_secrets(study.spec.baseline, intake.secrets)
+        self._accountant = accountant = intake.accountant()
+        require_own_share(study.spec.baseline, accountant)
+        site = Site(
+            accountant=accountant,
+            flags=intake.found.installation.flags,
+            prompt_tokens=float(intake.workload.sizes.mean()),
+            workers=len(intake.placement.workers),
+            relaunch=bool(intake.options.relaunch),
+            confirm_only=bool(intake.options.confirm_only),
+        )
+        self._planner = Planner(site)
+        names = [worker.name for worker in intake.placement.workers if worker.name]
+        listener.opened(
+            study, Opening(self.store, self._planner, names, *presets.foreseen(study.spec, site, intake.workload))
+        )
+        if not intake.placement.remote and (others := other_studies()):
+            listener.warn(
+                f"Another study or guard runs on this machine (process {', '.join(map(str, others))}). The two slow "
+                "each other down, and each budgets the same memory. Trials that share the machine are marked."
+            )
+
+    def go(self) -> Study:
+        """Returns the study as stored. Whatever ends it, no engine is left and no finished trial is lost."""
+        study, placement, workload = self._study, self._intake.placement, self._intake.workload
+        context = Context(
+            workload=workload,
+            machine=self._accountant.machine,
+            secrets=self._secrets,
+            log_path=self.store.log_path,
+            with_presets=partial(presets.widened, self._planner.site, workload),
+            now=time.time,
+            launch_numbers=itertools.count(len(study.launches)),
+        )
+        pool = Pool(placement.workers, context, placement.substitute, self._listener.activity)
+        try:
+            study = tune(study, self._planner, pool, self._append)
+        finally:
+            with contextlib.suppress(AutotuneError):
+                # An interruption may have come between a write and its echo in memory.
+                study = self._close(self.store.append(self.store.load(), [Activity(None)]), pool)
+                self._listener.closed(study)
+            placement.give_back(placement.workers)
+        self._listener.ended(study)
+        return study
+
+    def _created(self) -> Study:
+        baseline, changes = make_safe(self._intake.spec.baseline, self._intake.accountant(), self._flags)
+        return self.store.create(replace(self._intake.spec, baseline=baseline, changes=tuple(changes)))
+
+    def _resumed(self) -> Study:
+        intake, study = self._intake, self.store.upgrade()
+        self._listener.note(f"Resuming the study {study.name} after {count(study.trials_used, 'trial')}.")
+        study = self._close(study)
+        spec = resumed_spec(study, intake.spec, bool(intake.options.retry))
+        if study.work is None and not study.trials:
+            baseline, changes = make_safe(intake.spec.baseline, intake.accountant(), self._flags)
+            spec = replace(spec, baseline=baseline, changes=tuple(changes))
+        return self.store.append(study, [spec])
+
+    @property
+    def _flags(self) -> Catalogue:
+        return self._intake.found.installation.flags
+
+    def _close(self, study: Study, pool: Pool | None = None) -> Study:
+        """Closes the launches that this run's pool has left open, or else those of a run that was killed."""
+        # The stored record says what each owes. The pool knows best for how long it ran.
+        for last in pool.unfinished() if pool else ():
+            if last.number < len(study.launches) and not (stored := study.launches[last.number]).ended:
+                study = study.with_entries([replace(last, attempt=stored.attempt)])
+        for launch in (each for each in study.launches if not each.ended):
+            shutil.rmtree(self.store.log_path(launch.number).with_suffix(".live"), ignore_errors=True)
+            if launch.boot_id == boot_id():
+                end_leftovers(launch.identity, farewells(launch.command, launch.identity))
+        boot_ids = {
+            socket.gethostname(): boot_id(),
+            **{each.host: each.boot_id for each in self._intake.placement.workers},
+        }
+        reason = "The run was interrupted." if pool else "autotune was killed during this trial."
+        return self._append(study, closing_entries(study, reason, boot_ids))
+
+    def _append(self, study: Study, entries: Sequence[Entry]) -> Study:
+        after = self.store.append(study, entries)
+        self._listener.stored(study, after)
+        return after

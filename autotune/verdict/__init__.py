@@ -1,0 +1,1 @@
+"""What the measurements show, as a pure function of the study."""

@@ -1,0 +1,167 @@
+"""What a confirmation's rounds decide."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from autotune.core.confirmation import Confirmation, Decision, Finding
+from autotune.core.gain import Gain, paired_gain, ratio
+from autotune.core.objective import NEAR_BEST, Axis, Metric
+from autotune.core.study import Study
+from autotune.verdict.exclusions import is_barred
+from autotune.verdict.rounds import Round, take_look, whole_rounds
+
+# Where a close call gets a second look, the first takes this share of the risk.
+_FIRST_LOOK = 0.75
+_CLOSE_CALL = 1.05
+# A smaller gain is not worth a changed command, however sure it is.
+_WORTHWHILE = 1.02
+# One round has no interval, so a finalist is recommended on it only with this lead.
+_UNPROVEN_LEAD = 1.1
+# Dropping a change claims nothing, so the test of each may take more risk.
+_CHANGE_RISK = 0.05
+# A finalist that is this far behind in each of two rounds will not catch up.
+_HOPELESS = 0.85
+
+
+def decide(study: Study, confirmation: Confirmation, may_extend: bool) -> Decision | None:
+    """None while more rounds are needed. `may_extend` says whether there is time for a second look."""
+    if any(is_barred(study, study.trials[side]) for side in confirmation.sides):
+        return Decision(finding="void")
+    rounds, risk = whole_rounds(study, confirmation), confirmation.risk
+    if not (first := take_look(confirmation, rounds)):
+        early = _Look(study, confirmation, rounds, risk=0)
+        return early.decision() if confirmation.second_look and early.is_lost() else None
+    if not confirmation.second_look:
+        return _Look(study, confirmation, first[0], risk).decision()
+    look = _Look(study, confirmation, first[0], _FIRST_LOOK * risk)
+    if look.is_close_call():
+        if second := take_look(confirmation, first[1]):
+            return _Look(study, confirmation, first[0] + second[0], (1 - _FIRST_LOOK) * risk).decision()
+        if may_extend:
+            return None
+    return look.decision()
+
+
+def holds_throughput(decision: Decision) -> bool:
+    """Whether a claim of lower latency has shown that it costs no more throughput than the margin."""
+    return decision.throughput is None or decision.throughput.is_above(1 - NEAR_BEST)
+
+
+@dataclass(frozen=True)
+class _Look:
+    """Sides are the numbers of their trials."""
+
+    study: Study
+    terms: Confirmation
+    rounds: Sequence[Round]
+    risk: float
+
+    def decision(self) -> Decision:
+        terms, finalist, baseline = self.terms, self.terms.finalist, self.terms.baseline
+        if self._misses(finalist):
+            return Decision(finding="rejected")
+        if baseline is None:
+            return self._won("only baseline" if self.study.trials[finalist].baseline else "baseline unfit", finalist)
+        if terms.incumbent is not None and not self._beats(finalist, terms.incumbent, self.risk):
+            return Decision(finding="not better")
+        if not self._beats_baseline(finalist):
+            # The flags have earned nothing, though the load may have.
+            if terms.bridge is not None and self._beats(terms.bridge, baseline, self.risk):
+                return self._won("load", terms.bridge)
+            return self._won("no gain", baseline)
+        as_good = [side for side in terms.simpler if not self._beats(finalist, side, _CHANGE_RISK)]
+        as_good = [side for side in as_good if self._beats_baseline(side)]
+        winner = max(as_good, key=lambda side: self._gain(side, baseline).ratio, default=finalist)
+        if len(as_good) > 1 and len(self.study.changes(self.study.trials[winner].command)) > 1:
+            return Decision(finding="simpler", successor=winner)
+        if len(self.rounds) == 1:
+            return self._won("one round", winner)
+        return self._won("gain" if self._is_proven(winner, baseline, self.risk) else "baseline unfit", winner)
+
+    def is_lost(self) -> bool:
+        """Whether the first rounds leave no hope of a gain. Ending there can claim nothing."""
+        finalist, baseline = self.terms.finalist, self.terms.baseline
+        if len(self.rounds) < 2 or baseline is None or self._misses(baseline):
+            return False
+        ruled_out = (self._gain(finalist, baseline).high or 0) < 1 + NEAR_BEST
+        return ruled_out or max(self._ratios(finalist, baseline)) < _HOPELESS
+
+    def is_close_call(self) -> bool:
+        terms, decision = self.terms, self.decision()
+        if not holds_throughput(decision):
+            return True
+        if decision.finding not in ("no gain", "load", "not better"):
+            return False
+        rivals = [side for side in (terms.baseline, terms.bridge, terms.incumbent) if side is not None]
+        ahead = [self._gain(terms.finalist, side).ratio > _CLOSE_CALL or self._misses(side) for side in rivals]
+        return all(ahead) and self._keeps_throughput(terms.finalist, rivals[0])
+
+    def _won(self, finding: Finding, winner: int) -> Decision:
+        terms, baseline, bridge = self.terms, self.terms.baseline, self.terms.bridge
+        decision = Decision(finding=finding, winner=winner, ours=self._checks(winner))
+        if baseline is None:
+            return decision
+        flags = terms.finalist if self.study.trials[winner].baseline else winner
+        decision = replace(decision, theirs=self._checks(baseline), gain=self._gain(flags, baseline))
+        if bridge is not None:
+            decision = replace(decision, from_flags=self._gain(flags, bridge), from_load=self._gain(bridge, baseline))
+        if self._trades_throughput and finding in ("gain", "load"):
+            decision = replace(decision, throughput=self._gain(winner, baseline, "throughput"))
+        if (trial := self.study.trials[flags]).live:
+            searched = ratio(trial.result, self.study.trials[baseline].result, terms.metric, terms.objective.latency)
+            decision = replace(decision, live_gap=self._gain(flags, baseline).ratio / searched)
+        return decision
+
+    def _beats_baseline(self, side: int) -> bool:
+        """At the baseline's own load and at the side's, so that flags are never credited with what a load gains."""
+        baseline, bridge = self.terms.baseline, self.terms.bridge
+        assert baseline is not None
+        if not self._beats(side, baseline, self.risk):
+            return False
+        if bridge is None or self._beats(side, bridge, self.risk):
+            return True
+        # Flags that keep up the throughput at a lower load have earned that load's latency.
+        return self._trades_throughput and self._is_proven(side, bridge, self.risk, "throughput")
+
+    def _beats(self, ours: int, theirs: int, risk: float) -> bool:
+        if self._misses(ours):
+            return False
+        # Lying on either side of a limit can be luck too.
+        if any(self._is_proven(ours, theirs, risk, "latency", axis) for axis in self._misses(theirs)):
+            return True
+        return self._is_proven(ours, theirs, risk) and self._keeps_throughput(ours, theirs)
+
+    def _is_proven(
+        self, ours: int, theirs: int, risk: float, metric: Metric | None = None, axis: Axis | None = None
+    ) -> bool:
+        if not risk:
+            return False
+        gain = paired_gain(self._ratios(ours, theirs, metric, axis), risk)
+        return gain.ratio > _UNPROVEN_LEAD if len(self.rounds) == 1 else gain.is_above(1) and gain.ratio > _WORTHWHILE
+
+    @property
+    def _trades_throughput(self) -> bool:
+        return self.terms.objective.goal == "throughput" and self.terms.metric == "latency"
+
+    def _keeps_throughput(self, ours: int, theirs: int) -> bool:
+        return not self._trades_throughput or self._gain(ours, theirs, "throughput").ratio >= 1 - NEAR_BEST
+
+    def _misses(self, side: int) -> list[Axis]:
+        """The limits that the side misses in its median round. Rounds overrule its trial."""
+        missed = []
+        for slo in self.terms.objective.slos:
+            figures = [figure for each in self.rounds if (figure := each[side].result.figure(slo.axis)) is not None]
+            if figures and median(figures) > slo.seconds:
+                missed.append(slo.axis)
+        return missed
+
+    def _gain(self, ours: int, theirs: int, metric: Metric | None = None) -> Gain:
+        return paired_gain(self._ratios(ours, theirs, metric))
+
+    def _ratios(self, ours: int, theirs: int, metric: Metric | None = None, axis: Axis | None = None) -> list[float]:
+        metric, axis = metric or self.terms.metric, axis or self.terms.objective.latency
+        return [ratio(each[ours].result, each[theirs].result, metric, axis) for each in self.rounds]
+
+    def _checks(self, side: int) -> tuple[int, ...]:
+        return tuple(each[side].number for each in self.rounds)

@@ -1,0 +1,138 @@
+"""Who is confirmed next, against whom, and at what risk of a false claim."""
+
+import math
+from statistics import stdev
+
+from autotune.core.confirmation import DEFAULT_ROUNDS, Confirmation, Decision
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.engine.command import ServeCommand
+from autotune.verdict.decision import holds_throughput
+from autotune.verdict.exclusions import is_barred, weakness
+from autotune.verdict.front import choose, lead
+from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing
+
+# All of a study's confirmations share a risk of 2.5%. After the first, each takes half of what is left.
+_RISK, _FIRST_RISK = 0.025, 0.018
+# One trial that leads another by less has shown nothing, and one that leads by more has shown enough.
+_SLIGHT_LEAD, _CLEAR_LEAD = 1.05, 1.25
+_MOST_FALLEN = 5
+
+
+def next_finalist(study: Study) -> Measurement | None:
+    if not study.spec.rounds or not has_answer(study):
+        return None
+    past, held = decided(study), standing(study)
+    if past and (successor := past[-1][1].successor) is not None:
+        return study.trials[successor]
+    if held and study.spec.rounds > held[-1][0].asked and _is_open_to_proof(held[-1][1]):
+        return study.trials[held[-1][0].finalist]
+    spent = {terms.finalist for terms, decision in past if decision.finding == "not better"}
+    spent |= {terms.finalist for terms, _ in held}
+    pool = [trial for trial in contenders(study) if trial.number not in spent]
+    fallen = sum(decision.winner is None and terms.trials >= study.spec.retried.trials for terms, decision in past)
+    alternatives = [trial for trial in pool if not trial.baseline and _can_be_compared(study, trial)]
+    best = best_of(study, alternatives) if fallen < _MOST_FALLEN else None
+    if not held:
+        return best or choose(study, [trial for trial in pool if trial.baseline])
+    terms, decision = held[-1]
+    assert decision.winner is not None
+    if not best or lead(study, best, study.trials[decision.winner])[1] < _least_lead(study, terms, decision):
+        return None
+    # The winner's own trial may have been an unlucky one. Its rounds had other requests, so they only veto.
+    if all(lead(study, best, study.checks[number])[1] < 1 / _CLEAR_LEAD for number in decision.ours):
+        return None
+    # A finalist that proved nothing may have been the lucky one, so the runner-up gets a turn. No third does.
+    is_runner_up = decision.finding in ("no gain", "load") and len(held) == 1
+    return best if is_runner_up or best.number >= terms.trials else None
+
+
+def best_of(study: Study, trials: list[Measurement]) -> Measurement | None:
+    """The best, less any change whose removal the trials can hardly tell."""
+    if study.spec.rounds:
+        trials = [trial for trial in trials if not weakness(study, trial.command)] or trials
+    best = simplest = choose(study, trials)
+    # An upgrade must not change what a study of format 1 exports.
+    if best is None or simplest is None or study.spec.estimator == "format 1":
+        return best
+    by_point = {trial.point: trial for trial in trials}
+    while True:
+        simpler = [by_point.get((command.key, best.load)) for command in less_one_change(study, simplest.command)]
+        leads = {each.number: lead(study, best, each)[1] for each in simpler if each}
+        if min(leads.values(), default=math.inf) > _SLIGHT_LEAD:
+            return simplest
+        simplest = study.trials[min(leads, key=leads.__getitem__)]
+
+
+def less_one_change(study: Study, command: ServeCommand) -> list[ServeCommand]:
+    changes = study.changes(command)
+    simpler = (study.command_for({name: value for name, value in changes.items() if name != out}) for out in changes)
+    return [each for each in simpler if len(study.changes(each)) < len(changes)]
+
+
+def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
+    """Everything is fixed before the first round, so that no choice can follow its luck."""
+    spec, held = study.spec, standing(study)
+    baseline, incumbent = None if finalist.baseline else baseline_point(study), None
+    if held and baseline and (number := held[-1][1].winner) not in (None, finalist.number):
+        winner = study.trials[number or 0]
+        if winner.baseline:
+            baseline = winner
+        elif held[-1][1].finding != "one round":
+            incumbent = winner.number
+
+    def usable(command: ServeCommand) -> list[Measurement]:
+        own = (trial for trial in study.by_command.get(command.key, ()) if trial.load == finalist.load)
+        return [
+            trial for trial in own if not trial.failure and study.is_above_floor(trial) and not is_barred(study, trial)
+        ]
+
+    bridge = usable(spec.baseline) if baseline and baseline.load != finalist.load else []
+    simpler = [trial for command in less_one_change(study, finalist.command) for trial in usable(command)]
+    doubtful = [trial for trial in simpler if not trial.baseline and lead(study, finalist, trial)[1] < _CLEAR_LEAD]
+    return Confirmation(
+        number=len(study.confirmations),
+        objective=spec.objective,
+        metric=lead(study, finalist, baseline or finalist)[0],
+        # With nothing to compare, one round on fresh requests shows that the figures hold.
+        rounds=rounds if baseline else 1,
+        asked=spec.rounds,
+        second_look=spec.second_look and rounds == DEFAULT_ROUNDS and baseline is not None,
+        risk=_risk(study),
+        trials=len(study.trials),
+        finalist=finalist.number,
+        baseline=baseline.number if baseline else None,
+        bridge=bridge[0].number if bridge else None,
+        incumbent=incumbent,
+        simpler=tuple(trial.number for trial in doubtful if baseline and study.is_feasible(trial)),
+        tests_headroom=spec.load_kind == "speed",
+    )
+
+
+def _risk(study: Study) -> float:
+    """Each test that could have claimed a gain, and did not, has used up its share."""
+    looked = {check.confirmation for check in study.checks if check.round and check.purpose == "round"}
+    tests = sum(
+        each.decision.finding in ("no gain", "load", "not better") and each.rounds > 1
+        if each.decision
+        else each.number in looked
+        for each in study.confirmations
+    )
+    return (_RISK - _FIRST_RISK) / 2**tests if tests else _FIRST_RISK
+
+
+def _is_open_to_proof(decision: Decision) -> bool:
+    return decision.finding in ("no gain", "load", "one round") or not holds_throughput(decision)
+
+
+def _can_be_compared(study: Study, trial: Measurement) -> bool:
+    """Whether it is known how the baseline does at the trial's load, if only that it fails."""
+    own = (each for each in study.counted if each.baseline)
+    return any(each.load == trial.load or (each.failure and each.failure.at_start) for each in own)
+
+
+def _least_lead(study: Study, terms: Confirmation, decision: Decision) -> float:
+    """More than two measurements of the winner differ by."""
+    results = [study.checks[number].result for number in decision.ours]
+    logs = [math.log(each.throughput if terms.metric == "throughput" else study.latency(each)) for each in results]
+    return max(_SLIGHT_LEAD, math.exp(math.sqrt(2) * stdev(logs)) if len(logs) > 1 else 1)

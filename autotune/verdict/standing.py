@@ -1,0 +1,67 @@
+"""Which stored decisions still hold, and which trials are still in the running."""
+
+from autotune.core.confirmation import Confirmation, Decision
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.engine.space import every_setting, size
+from autotune.verdict.exclusions import is_barred
+from autotune.verdict.front import choose, eligible, nearest_miss
+
+Decided = tuple[Confirmation, Decision]
+
+# A larger space is not walked just to count it.
+_COUNTED_WHOLE = 4096
+
+
+def decided(study: Study) -> list[Decided]:
+    """Those that answer today's objective, the latest last."""
+    objective = study.spec.objective
+    return [
+        (each, each.decision)
+        for each in study.confirmations
+        if each.decision and each.objective.asks_the_same(objective)
+    ]
+
+
+def standing(study: Study) -> list[Decided]:
+    """Those whose winner nothing has discredited since. A better trial does not: only rounds can beat it."""
+    return [(terms, decision) for terms, decision in decided(study) if _holds(study, decision)]
+
+
+def _holds(study: Study, decision: Decision) -> bool:
+    if decision.winner is None or is_barred(study, winner := study.trials[decision.winner]):
+        return False
+    if (drift := winner.result.drift) and drift.net > study.spec.objective.max_drift:
+        return False
+    if decision.finding == "baseline unfit" and not decision.theirs and baseline_point(study):
+        return False
+    return study.is_above_floor(winner) and all(study.counts(study.checks[number]) for number in decision.ours)
+
+
+def contenders(study: Study) -> list[Measurement]:
+    """The feasible trials that no confirmation has turned down."""
+    fallen = {terms.finalist for terms, decision in decided(study) if decision.finding in ("rejected", "simpler")}
+    trials = eligible(study, study.feasible)
+    return [trial for trial in trials if trial.number not in fallen and not is_barred(study, trial)]
+
+
+def baseline_point(study: Study) -> Measurement | None:
+    """The baseline at the load that suits it best, even if that misses the limits."""
+    own = [trial for trial in study.measured if trial.baseline and not is_barred(study, trial)]
+    return choose(study, [trial for trial in own if study.is_feasible(trial)]) or nearest_miss(study, own)
+
+
+def untried(study: Study) -> int | None:
+    """How many settings of the space have no trial. None until the space is known."""
+    if study.work is None:
+        return None
+    space, tried = study.work.space, study.by_command.keys() | {study.spec.baseline.key}
+    if size(space) > _COUNTED_WHOLE:
+        return max(0, size(space) - len(tried) + 1)
+    return len({study.command_for(settings).key for settings in every_setting(space)} - tried)
+
+
+def has_answer(study: Study) -> bool:
+    """Whether any alternative to the baseline was measured, or none can be."""
+    ran = (trial for trial in study.counted if trial.state in ("complete", "stopped") and not trial.baseline)
+    return bool(eligible(study, list(ran))) or untried(study) == 0

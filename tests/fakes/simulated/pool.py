@@ -1,0 +1,131 @@
+"""Runs a scenario through autotune's own loop."""
+
+import contextlib
+import itertools
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.core.study import Study
+from autotune.engine.flags import FlagSpec
+from autotune.guard.budget import Accountant
+from autotune.guard.machine import described_machine
+from autotune.planner.planner import Planner
+from autotune.planner.site import Site
+from autotune.runner.driver import Context, Driver, Line
+from autotune.runner.launch import Launch
+from autotune.runner.workers.local import Worker
+from autotune.tuner.loop import tune
+from autotune.tuner.resuming import closing_entries, resumed_spec
+from simulated.engine import AVAILABLE, Mishap, SimulatedLaunch, World
+
+STOP_S = 5
+
+
+class Killed(Exception):
+    pass
+
+
+class SimulatedWorker(Worker):
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def run(self, task, *args):
+        """The one task that needs no launch looks at the memory and the GPUs."""
+        return AVAILABLE, ()
+
+    def open(self, order, log, tick):
+        self._launch = SimulatedLaunch(self._world, order, tick)
+
+    def call(self, task, *args):
+        is_method = getattr(Launch, task.__name__, None) is task
+        return getattr(self._launch, task.__name__)(*args) if is_method else task(self._launch, *args)
+
+    @property
+    def status(self):
+        return self._launch.status
+
+    def stop(self, hurry):
+        self._world.now += STOP_S
+
+
+class SimulatedPool(contextlib.AbstractContextManager):
+    """One worker, with autotune's own driver. A job runs at once, and its events are then handed out in order."""
+
+    def __init__(self, world, context, mishaps):
+        self._world, self._mishaps, self._events, self._job = world, mishaps, deque(), None
+        line = Line(self._report, lambda *_: None, lambda *_: contextlib.nullcontext())
+        self._driver = Driver(SimulatedWorker(world), context, line)
+
+    def __exit__(self, *_):
+        pass
+
+    @property
+    def busy(self):
+        return bool(self._events)
+
+    def idle(self):
+        return [] if self.busy else [""]
+
+    def running(self):
+        return [self._job] if self.busy and self._job else []
+
+    def submit(self, worker, job):
+        self._job, self._world.mishap = job, (job and self._mishaps(job.attempt)) or Mishap()
+        self._driver.run(job) if job else self._driver.stop()
+
+    def next_event(self):
+        self._world.now, entries = self._events.popleft()
+        return entries
+
+    def _report(self, entries):
+        self._events.append((self._world.now, entries))
+
+
+class Simulation:
+    """One study of a scenario, over as many runs as the caller likes. `mishaps` takes each job's attempt."""
+
+    def __init__(self, scenario, seed=0, mishaps=lambda attempt: None):
+        self.scenario, self.mishaps, self.world = scenario, mishaps, World(scenario.engine, seed)
+        self._spec = replace(scenario.spec(), seed=seed)
+        self.study, self.steps = None, 0
+
+    def run(self, *, kill_after=None, retry=False, confirm_only=False, **changes):
+        """`kill_after` counts what is stored. `changes` are to the spec, and hold for later runs too."""
+        self._spec, self._steps_left = replace(self._spec, **changes), kill_after
+        scenario, world, machine = self.scenario, self.world, described_machine(self.scenario.machine)
+        if study := self.study:
+            worker = Worker()
+            study = study.with_entries(closing_entries(study, "It was killed.", {worker.host: worker.boot_id}))
+            self.study = study.with_entries([resumed_spec(study, self._spec, retry)])
+        else:
+            self.study = Study(scenario.name, self._spec)
+        self.planner = Planner(
+            Site(
+                accountant=Accountant(machine, self._spec.floor, None),
+                flags={"scheduler-cls": FlagSpec()},
+                prompt_tokens=float(scenario.workload.sizes.mean()),
+                relaunch=scenario.relaunch,
+                confirm_only=confirm_only,
+            )
+        )
+        context = Context(
+            workload=scenario.workload,
+            machine=machine,
+            secrets={},
+            log_path=lambda launch: Path(),
+            with_presets=lambda spec, work: work,
+            now=lambda: world.now,
+            launch_numbers=itertools.count(len(self.study.launches)),
+        )
+        with contextlib.suppress(Killed):
+            tune(self.study, self.planner, SimulatedPool(world, context, self.mishaps), self._append)
+        return self.study
+
+    def _append(self, study, entries):
+        if self._steps_left == 0:
+            raise Killed
+        self._steps_left = self._steps_left and self._steps_left - 1
+        self.study, self.steps = study.with_entries(entries), self.steps + 1
+        return self.study

@@ -1,0 +1,24 @@
+"""The plan's time."""
+
+import pytest
+from simulated.pool import Simulation
+from simulated.scenarios import NOISE, QUIET, Traffic, with_worth
+
+from autotune.engine.live import SEQS
+
+CASES = {
+    "launches": with_worth({16: 1.5, 32: 1, 64: 1}, options={"loads": (4, 16)}),
+    "live": with_worth({}, baseline={SEQS: 2}, options={"space": {SEQS: (4, 8, 16)}, "loads": (4, 16)}),
+    "timed": with_worth({16: 1.5}, traffic=Traffic(900, 200, 60, per_second=2), options={"loads": (1, 2)}),
+    "slow passes": with_worth({16: 1.3, 32: 1.1}, engine={"step_s": 0.3}, options={"requests": 256}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_estimate_after_the_pilot_is_within_a_quarter(case):
+    scenario = CASES[case].but(engine=QUIET | {"launch_noise": NOISE["launch_noise"], "cold_s": 40})
+    whole = Simulation(scenario).run()
+    for steps in range(1, 100):
+        if (study := (simulation := Simulation(scenario)).run(kill_after=steps)).work:
+            break
+    assert simulation.planner.budget(study).remaining_s() == pytest.approx(whole.spent_s - study.spent_s, rel=0.25)

@@ -1,0 +1,128 @@
+"""The HTML report, opened from a file in Chromium."""
+
+import time
+from dataclasses import replace
+
+import pytest
+from browser import browsing
+from harness import wait_for
+from report_studies import LOADS, MARKUP, add_launch, confirm, empty_study, measured, searched_study
+
+from autotune.core.measurement import Measurement
+from autotune.report.output import write
+from autotune.report.text.verdict import explain
+from autotune.verdict.front import front
+
+TRACES = "Object.fromEntries(document.querySelector('#front .plot').data.map(trace => [trace.name, trace.y]))"
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with browsing(tmp_path_factory.mktemp("browser")) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return confirm(searched_study(tmp_path_factory.mktemp("study"), slo="e2e.p95<=2s"))
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    """Opens a study's report. Whatever the test then does must cause no error and no request."""
+    path = tmp_path / "report.html"
+
+    def show(stored, **size):
+        page.open(write(stored.study, stored.store, path).as_uri(), **size)
+        wait_for(lambda: page.count(".plot:has(.trace)") == page.count(".plot"))
+
+    yield show
+    assert page.errors == []
+    assert page.requests == [path.as_uri()]
+
+
+def test_a_confirmed_study(page, show, stored):
+    show(stored)
+    assert page.text("h1") == explain(stored.study).headline
+    assert page.text("section:first-of-type .badge") == "CONFIRMED"
+    assert "too few samples" in page.text("#front")
+    assert page.count(".plot") == 8
+    traces = page.evaluate(TRACES)
+    assert traces["Front"] == [stored.study.latency(trial.result) for trial in front(stored.study)]
+    assert traces["Limit: e2e.p95 &lt;= 2 s"] == [2, 2]
+    assert min(traces["Over the limits"]) > 2
+    assert (len(traces["Baseline"]), len(traces["Finalist's rounds"])) == (3, 4)
+    # The stopped trial has partial figures, which would beat all others.
+    assert min(min(values) for values in traces.values()) > 0.5
+    assert all(trial.outcome.reason in page.text("#aborted") for trial in stored.study.trials[15:])
+    assert "1.5 GiB, in launch 5" in page.text("#memory")
+
+
+@pytest.mark.parametrize("prepare", ["", "navigator.clipboard.writeText = undefined"])
+def test_the_button_copies_the_command(page, show, stored, prepare):
+    show(stored)
+    page.evaluate(f"navigator.clipboard.writeText('stale').then(() => {{ {prepare} }})")
+    page.click("#copy")
+    wait_for(lambda: page.text("#copy") == "Copied")
+    page.evaluate("document.body.appendChild(document.createElement('textarea')).focus()")
+    page.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+    assert page.evaluate("document.activeElement.value") == explain(stored.study).command.shell(wrap=True)
+
+
+def test_markup_stays_text_and_fits_a_phone(page, show, tmp_path):
+    stored = searched_study(tmp_path, name=MARKUP, model=MARKUP)
+    for value, slower in ((MARKUP, 0.5), ("<b>bold</b>", 0.7)):
+        outcomes = {load: measured(load, slower=slower) for load in LOADS}
+        add_launch(stored, {"max-num-seqs": 16, "<a>flag</a>": value}, outcomes, live=True)
+    show(stored, width=375)
+    assert all(MARKUP in page.text(part) for part in ("header", "h1", "#command", "#aborted"))
+    assert "never launched" in page.text("#verdict")
+    assert page.text(".badge") == "UNCONFIRMED"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    labels = page.evaluate("document.querySelector('#flags .panels').textContent.replace(/\\{.*?\\}\\}\\}/g, '')")
+    assert "--<a>flag</a>" in labels
+    assert "<b>bold</b>" in labels
+    page.evaluate(
+        "{ const plot = document.querySelector('#front .plot'), at = plot.data.findIndex(t => t.name == 'Front');"
+        "Plotly.Fx.hover(plot, [{curveNumber: at, pointNumber: 0}]) }"
+    )
+    assert "<img" in wait_for(lambda: page.evaluate("document.querySelector('.hovertext')?.textContent"))
+    assert page.count("img, svg a, h1 a, td a") == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_no_feasible_trial(page, show, stored):
+    show(stored.limited_to("ttft.p50<=1ms"))
+    assert page.text("h1") == "No trial meets the limits."
+    assert page.count("#copy") == 0
+    assert list(page.evaluate(TRACES)) == ["Over the limits", "Baseline"]
+
+
+def test_no_trial(page, show, tmp_path):
+    stored = empty_study(tmp_path)
+    show(replace(stored, study=replace(stored.study, work=None)))
+    assert page.text("h1") == "No trial has finished yet."
+    assert page.count(".plot") == 0
+
+
+@pytest.mark.full
+def test_thousands_of_trials(page, show, stored):
+    outcomes = {load: measured(load) for load in LOADS}
+    trials = []
+    for number in range(3000):
+        settings = {"max-num-seqs": 1 + number // 3 % 20, "max-num-batched-tokens": 256 + number // 60}
+        load, command = LOADS[number % 3], stored.study.spec.baseline.with_settings(settings)
+        trials.append(
+            Measurement(
+                number=number,
+                settings=settings,
+                command=command,
+                load=load,
+                outcome=outcomes[load],
+                baseline=number < 3,
+            )
+        )
+    started = time.monotonic()
+    show(replace(stored, study=replace(stored.study, trials=tuple(trials), checks=(), confirmations=())))
+    assert time.monotonic() - started < 60
+    assert page.count("#trials tbody tr") == page.count("#front .point") - 4 == 3000
