@@ -27,18 +27,21 @@ def ratio(ours: Result, theirs: Result, metric: Metric, axis: Axis) -> float:
     return ours.throughput / theirs.throughput if metric == "throughput" else theirs.latency(axis) / ours.latency(axis)
 
 
-def paired_gain(ratios: Sequence[float], risk: float = 0.025) -> Gain:
+def paired_gain(ratios: Sequence[float], risk: float = 0.025, trim: int = 0) -> Gain:
     """Student's t on the logarithms, since noise and drift scale a measurement rather than add to it.
 
-    `risk` is the chance that the truth lies below the interval.
+    `risk` is the chance that the truth lies below the interval. `trim` leaves out that many ratios at each end, and
+    the interval is then Tukey and McLaughlin's.
     """
-    logs = [math.log(each) for each in ratios]
-    mean = fmean(logs)
-    if len(logs) < 2:
+    logs = sorted(map(math.log, ratios))
+    kept = logs[trim : len(logs) - trim]
+    mean = fmean(kept)
+    if len(kept) < 2:
         return Gain(math.exp(mean))
     from scipy.special import stdtrit
 
-    half = float(stdtrit(len(logs) - 1, 1 - risk)) * stdev(logs) / math.sqrt(len(logs))
+    spread = stdev([kept[0]] * trim + kept + [kept[-1]] * trim)
+    half = float(stdtrit(len(kept) - 1, 1 - risk)) * spread * math.sqrt(len(logs)) / len(kept)
     # At a tiny risk two pairs can prove nothing, and the interval would overflow.
     half = min(half, 50)
     return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half), round(1 - 2 * risk, 6))

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from autotune.core.measurement import Attempt, Measurement
-from autotune.core.outcome import Cause, Failure, Outcome
+from autotune.core.objective import Axis
+from autotune.core.outcome import Cause, Failure, Outcome, Result
 from autotune.core.study import Study
 from autotune.engine.live import TOKENS
+from autotune.replay.metrics import values_of
 from autotune.units import format_duration
 
 # Failures that chance can cause too. The guard's trips are not among them, since repeating one risks the host.
@@ -14,6 +16,8 @@ _CHANCY: set[Cause] = {"crash", "stall", "dropped", "refused", "short"}
 _PASSES, _LAUNCHES = 4, 2
 # A shorter pause than this share of a pass is lost in the noise.
 _HARMLESS_PAUSE = 0.01
+# So is a drop that raises a latency by less than this factor.
+_HARMLESS_DROP = 1.05
 # One launch's memory trips every watchdog on the host, within moments of each other.
 _TOGETHER_S = 30
 _SMALLER_CACHE = 0.95
@@ -21,7 +25,7 @@ _SMALLER_CACHE = 0.95
 
 def reviewed(study: Study, measurement: Measurement) -> Measurement:
     """The measurement as it is to be stored. The study has the last state of its launch."""
-    outcome = _starved(study, measurement) or _unless_paused(study, measurement)
+    outcome = _starved(study, measurement) or _unless_disturbed(study, measurement)
     if isinstance(outcome, Failure):
         outcome = _weighed(study, measurement, outcome)
     return replace(measurement, outcome=outcome)
@@ -48,14 +52,29 @@ def _starved(study: Study, measurement: Measurement) -> Failure | None:
     return Failure("interrupted", "small cache", reason, lowest_memory=result.lowest_memory, partial=result)
 
 
-def _unless_paused(study: Study, measurement: Measurement) -> Outcome:
+def _unless_disturbed(study: Study, measurement: Measurement) -> Outcome:
     result = measurement.observed
-    paused = result and result.paused_s > _HARMLESS_PAUSE * result.metrics.duration_s
-    # A burst has no figures to spoil. A machine that always pauses is measured as it is, and the trial is marked.
-    if not result or not paused or measurement.purpose == "burst" or _in_a_row(study, measurement) + 1 >= _PASSES:
+    # A burst has no figures to spoil. A machine that is always disturbed is measured as it is, and the trial is marked.
+    if not result or measurement.purpose == "burst" or _in_a_row(study, measurement) + 1 >= _PASSES:
         return measurement.outcome
-    reason = f"autotune was paused for {format_duration(result.paused_s)}, so this is measured again."
-    return Failure("interrupted", "paused", reason, lowest_memory=result.lowest_memory, partial=result)
+    if result.paused_s > _HARMLESS_PAUSE * result.metrics.duration_s:
+        reason = f"autotune was paused for {format_duration(result.paused_s)}, so this is measured again."
+        return Failure("interrupted", "paused", reason, lowest_memory=result.lowest_memory, partial=result)
+    if not measurement.failure and (axis := _axis_in_doubt(study, result)):
+        reason = f"{axis} hangs on a request that was dropped, so this is measured again."
+        return Failure("interrupted", "dropped", reason, lowest_memory=result.lowest_memory, partial=result)
+    return measurement.outcome
+
+
+def _axis_in_doubt(study: Study, result: Result) -> Axis | None:
+    """A dropped request counts as the slowest. In a small pass that moves a tail, which would favour the other side."""
+    objective = study.spec.objective
+    for axis in (objective.latency, *(slo.axis for slo in objective.slos)) if result.metrics.failed else ():
+        if (figure := result.figure(axis)) and figure > _HARMLESS_DROP * axis.over(
+            values_of(result.timings, axis.measure)
+        ):
+            return axis
+    return None
 
 
 def _weighed(study: Study, measurement: Measurement, failure: Failure) -> Failure:

@@ -12,7 +12,7 @@ from autotune.verdict.exclusions import is_barred
 from autotune.verdict.rounds import Round, take_look, whole_rounds
 
 # Where a close call gets a second look, the first takes this share of the risk.
-_FIRST_LOOK = 0.75
+_FIRST_LOOK = 2 / 3
 _CLOSE_CALL = 1.05
 # A smaller gain is not worth a changed command, however sure it is.
 _WORTHWHILE = 1.02
@@ -94,7 +94,7 @@ class _Look:
         if decision.finding not in ("no gain", "load", "not better"):
             return False
         rivals = [side for side in (terms.baseline, terms.bridge, terms.incumbent) if side is not None]
-        ahead = [self._gain(terms.finalist, side).ratio > _CLOSE_CALL or self._misses(side) for side in rivals]
+        ahead = [median(self._ratios(terms.finalist, side)) > _CLOSE_CALL or self._misses(side) for side in rivals]
         return all(ahead) and self._keeps_throughput(terms.finalist, rivals[0])
 
     def _won(self, finding: Finding, winner: int) -> Decision:
@@ -137,8 +137,13 @@ class _Look:
     ) -> bool:
         if not risk:
             return False
-        gain = paired_gain(self._ratios(ours, theirs, metric, axis), risk)
+        gain = paired_gain(self._ratios(ours, theirs, metric, axis), risk, self._trim)
         return gain.ratio > _UNPROVEN_LEAD if len(self.rounds) == 1 else gain.is_above(1) and gain.ratio > _WORTHWHILE
+
+    @property
+    def _trim(self) -> int:
+        """With this many rounds, the best and the worst can be spared, so that no accident decides."""
+        return len(self.rounds) // 8
 
     @property
     def _trades_throughput(self) -> bool:
@@ -157,7 +162,7 @@ class _Look:
         return missed
 
     def _gain(self, ours: int, theirs: int, metric: Metric | None = None) -> Gain:
-        return paired_gain(self._ratios(ours, theirs, metric))
+        return paired_gain(self._ratios(ours, theirs, metric), trim=self._trim)
 
     def _ratios(self, ours: int, theirs: int, metric: Metric | None = None, axis: Axis | None = None) -> list[float]:
         metric, axis = metric or self.terms.metric, axis or self.terms.objective.latency

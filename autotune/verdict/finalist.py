@@ -13,7 +13,7 @@ from autotune.verdict.front import choose, lead
 from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing
 
 # All of a study's confirmations share a risk of 2.5%. After the first, each takes half of what is left.
-_RISK, _FIRST_RISK = 0.025, 0.018
+_RISK, _FIRST_RISK = 0.025, 0.015
 # One trial that leads another by less has shown nothing, and one that leads by more has shown enough.
 _SLIGHT_LEAD, _CLEAR_LEAD = 1.05, 1.25
 _MOST_FALLEN = 5

@@ -1,9 +1,12 @@
 """Limits, percentiles and intervals."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from made_up import limited, made_up_study, measured, with_trial
+from scipy.stats.mstats import trimmed_mean_ci
 
 from autotune import InputError
 from autotune.core.gain import paired_gain
@@ -55,3 +58,11 @@ def test_a_bad_limit_is_refused(text):
 
 def test_limits_are_read_as_people_write_them():
     assert Slo.parse("TPOT.P99.9 < 50 ms") == Slo(Axis("tpot", 99.9), 0.05)
+
+
+def test_a_trimmed_interval_is_not_moved_by_one_accident():
+    steady = [1.17, 1.18, 1.19, 1.2, 1.21, 1.22, 1.23]
+    assert paired_gain([*steady, 0.7], trim=1) == paired_gain([*steady, 1.1], trim=1)
+    low, high = (math.exp(end) for end in trimmed_mean_ci(np.log([*steady, 0.7]), limits=(0.125, 0.125)))
+    gain = paired_gain([*steady, 0.7], trim=1)
+    assert (gain.low, gain.high) == pytest.approx((low, high))

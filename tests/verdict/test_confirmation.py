@@ -90,14 +90,22 @@ def test_an_accident_that_no_guard_saw_costs_one_more_round():
 
 
 def test_rare_drops_are_shown_and_fail_no_trial():
-    study = Simulation(steady({16: 1.5}, engine={"drops": 1 / 500}, options={"requests": 600})).run()
-    assert {each.state for each in (*study.trials, *study.checks)} == {"complete"}
+    study = Simulation(steady({16: 1.5}, options={"requests": 600}), 0, when(Mishap(drops=1))).run()
+    assert not study.mishaps
+    assert [trial.result.metrics.failed for trial in study.measured] == [1, 1]
+    assert outcome(study) == (16, "gain", True)
     assert "requests were dropped" in words(study)
 
 
 def test_dropping_requests_cannot_win():
     scenario = steady({16: 1}, options={"requests": 200})
     assert outcome(Simulation(scenario, 0, when(Mishap(drops=3), flag=16)).run())[0] is None
+
+
+def test_a_drop_that_moves_a_small_passes_tail_is_measured_again():
+    scenario = steady({16: 1}, options={"objective": limited(latency="e2e.p99")})
+    study = Simulation(scenario, 0, when(Mishap(drops=1), 2, None, purpose="trial")).run()
+    assert [(trial.state, trial.baseline) for trial in study.trials[:2]] == [("interrupted", True), ("complete", True)]
 
 
 def test_a_baseline_that_keeps_failing_is_unfit():
@@ -196,7 +204,7 @@ def test_one_round_recommends_the_finalist_unproven():
 
 def test_a_close_call_gets_a_second_look():
     def wobble(attempt):
-        return Mishap(slowness=1 + 0.12 * (-1) ** attempt.round) if attempt.baseline else None
+        return Mishap(slowness=1 + 0.08 * (-1) ** attempt.round) if attempt.baseline else None
 
     study = Simulation(steady({16: 1.2}), 0, wobble).run()
     assert (outcome(study), len(judge(study).figures)) == ((16, "gain", True), 8)

@@ -138,7 +138,8 @@ def _evidence(study: Study, verdict: Verdict) -> list[str]:
     gain, name = decision.gain, metric_name(study, metric)
     if terms and gain and decision.finding in ("no gain", "baseline unfit"):
         finalist = settings_of(study, study.trials[terms.finalist])
-        lines.append(f"The finalist ({finalist}) changed {name} by {change(gain, metric)}, which is no proven gain.")
+        doubt = "too slight or too unsure to claim" if gain.is_above(1) else "no proven gain"
+        lines.append(f"The finalist ({finalist}) changed {name} by {change(gain, metric)}, which is {doubt}.")
     if decision.finding == "baseline unfit" and verdict.against:
         middle = sorted(verdict.against, key=lambda each: each.excess(study.spec.objective))[len(verdict.against) // 2]
         lines += [f"The baseline's {miss}." for miss in middle.misses(study.spec.objective)]
