@@ -53,6 +53,9 @@ class Narrator(Listener, ABC):
             self._remark(study, opening)
         if study.work and not before.work:
             self._show_work(study, opening)
+        if _timed_launches(before) == 1 and _timed_launches(study) == 2 and study.work and not study.confirmations:
+            # The first launch may also have downloaded and compiled.
+            self.note(f"With a second launch timed, the rest takes {plan.time_left(opening.planner.budget(study))}.")
         if len(study.confirmations) > len(before.confirmations):
             self._announce(study)
         elif added and (terms := under_way(study)) and added[-1].round > terms.rounds:
@@ -104,3 +107,7 @@ class Narrator(Listener, ABC):
 
         self._mirror = self._mirror or Mirror(opening.store)
         self._mirror.update(study)
+
+
+def _timed_launches(study: Study) -> int:
+    return sum(launch.start_s is not None for launch in study.launches)

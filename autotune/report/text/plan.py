@@ -87,7 +87,7 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         ("Answers", work.lengths),
         ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
         ("Confirm", rounds),
-        ("Time", f"{_time(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
+        ("Time", f"{time_left(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
     ]
 
 
@@ -102,7 +102,7 @@ def _loads(study: Study, loads: tuple[float, ...]) -> str:
     return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(study.load_of(top)) for top in loads[-1:])])
 
 
-def _time(budget: Budget) -> str:
+def time_left(budget: Budget) -> str:
     limit_s, seconds = budget.study.spec.budget_s, budget.remaining_s()
     if not seconds:
         return "nothing is left to measure"
