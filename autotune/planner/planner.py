@@ -68,7 +68,7 @@ class Planner:
 
     def _search(self, study: Study, worker: str, running: Sequence[Job]) -> Step:
         engine, budget = _engine(study, worker), self.budget(study)
-        space = budget.search_space(frozenset(job.attempt.command.key for job in running))
+        space = budget.search_space(_taken(study, worker, running))
         search, finishing = Search(space, engine, self._surrogate), finishing_trials(space)
         # Each wish comes with the trials that must still fit after it.
         for trial, after in [(search.next(), finishing), *((each, []) for each in finishing)]:
@@ -118,6 +118,13 @@ class Planner:
             burst_s=self._costs.burst_s(study) if attempt.purpose == "burst" else None,
             time_left_s=None if math.isinf(left) else left,
         )
+
+
+def _taken(study: Study, worker: str, running: Sequence[Job]) -> frozenset[str]:
+    """The commands of other workers. One keeps its command between two loads, or that would be launched twice."""
+    theirs = {launch.number for launch in study.launches if not launch.ended and launch.worker != worker}
+    latest = {trial.launch: trial for trial in study.trials if trial.launch in theirs}
+    return frozenset(each.command.key for each in (*latest.values(), *(job.attempt for job in running)))
 
 
 def _engine(study: Study, worker: str) -> LaunchRecord | None:

@@ -71,7 +71,7 @@ def test_an_engine_without_log_probabilities_never_passes(project):
     project.fake(faults=[{"kind": "no_logprobs", "when": {"kv-cache-dtype": "fp8"}}])
     study(project, *LOSSY)
     states = {trial["state"] for trial in show(project)["trials"] if trial["settings"].get("kv-cache-dtype") == "fp8"}
-    assert states == {"failed"}
+    assert states == {"interrupted", "failed"}
     project.fake(faults=[{"kind": "no_logprobs"}])
     assert "cannot be checked" in study(project, *LOSSY, "--seed", "1", status=2).stderr
 

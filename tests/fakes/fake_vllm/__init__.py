@@ -49,6 +49,7 @@ On every request that meets the conditions (`tokens` defaults to half the answer
     drop          after `tokens`, close the connection
     short         finish normally after `tokens`
     no_usage      leave out the usage
+    ignore        act as if the request lacked `field`
     reasoning     the first `tokens` (all) arrive in delta.reasoning
     tool_calls    the tokens arrive as the arguments of a tool call
     merge         `tokens` (4) tokens a chunk

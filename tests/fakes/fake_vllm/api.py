@@ -79,6 +79,8 @@ class Api:
             raise Refusal(500, ENGINE_DEAD)
         sequence = self._plan(body, chat)
         faults = self._faults.at_request(in_flight)
+        if "ignore" in faults:
+            sequence = self._plan({**body, faults["ignore"]["field"]: None}, chat)
         self._disturb_engine(faults)
         if "http_error" in faults:
             raise Refusal(faults["http_error"].get("status", 500), "The request failed.")

@@ -10,6 +10,7 @@ REQUEST_KINDS = {
     "drop",
     "short",
     "no_usage",
+    "ignore",
     "reasoning",
     "tool_calls",
     "merge",
