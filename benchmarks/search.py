@@ -117,8 +117,7 @@ def with_autotune(grid: Grid, table: Table, goal: str, seed: int, baseline: tupl
     return (place_of(trial) for trial in study.measured)
 
 
-def trials_needed(places: Iterator[Place], merits: Merits) -> int:
-    enough = 0.95 * max(merits.values())
+def trials_needed(places: Iterator[Place], merits: Merits, enough: float) -> int:
     return next((count for count, place in enumerate(places, 1) if merits[place] >= enough), len(merits))
 
 
@@ -139,12 +138,15 @@ def main() -> int:
             "autotune, from the defaults": [with_autotune(grid, table, goal, seed, defaults) for seed in seeds],
             "autotune, from the lowest limits": [with_autotune(grid, table, goal, seed, lowest) for seed in seeds],
         }
-        good = sum(merit >= 0.95 * max(merits.values()) for merit in merits.values())
+        # The defaults lie off the grid, where the other searches cannot reach.
+        enough = 0.95 * max(merits[place] for place in at_random(grid, 0))
+        good = sum(merit >= enough for merit in merits.values())
         print(f"{grid.name}, {goal} ({good} of {len(table)} points are good enough)")
         for name, searches in runs.items():
-            counts = [trials_needed(places, merits) for places in searches]
+            counts = [trials_needed(places, merits, enough) for places in searches]
             print(
-                f"  {name:34} median {median(counts):5.1f}, mean {fmean(counts):5.1f}, {min(counts)} to {max(counts)}",
+                f"  {name:34} median {median(counts):5.1f}, mean {fmean(counts):5.1f}, {min(counts)} to {max(counts)}; "
+                f"{counts.count(len(table))} found none",
                 flush=True,
             )
     return 0

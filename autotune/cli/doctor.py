@@ -1,5 +1,6 @@
 """`autotune doctor`"""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -18,25 +19,43 @@ def doctor(
     gpus: o.Gpus = None,
     memory_floor: o.MemoryFloor = None,
     unified_memory: o.UnifiedMemory = None,
+    bug_report: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also write what was found, and how the latest study's launches went, to a file."),
+    ] = None,
+    db: o.Db = "autotune.db",
 ) -> None:
-    """Explain a command's memory budget and dead flags, without launching it."""
+    """Check this machine, and a command's memory budget and flags, without launching it."""
     from autotune.cli.progress import print_rows
     from autotune.tuner.diagnosis import diagnose
     from autotune.tuner.options import Options
 
     options = Options(command=command, vllm=vllm, gpus=gpus, memory_floor=memory_floor, unified_memory=unified_memory)
     found = diagnose(options, machine, say)
+    if found.checks:
+        print_rows("What a study needs", found.checks)
     print_rows("Memory budget", found.budget)
-    for remark in found.remarks:
+    for remark in found.remarks + found.unknowns:
         say(f"Note: {remark}")
     for warning in found.warnings:
         say(f"Warning: {warning}", "yellow")
     for error in found.errors:
         say(f"Error: {error}", "red")
+    faultless = not found.errors and not found.warnings
     if found.safer:
         say("\nA safer command:\n", "bold")
         say(found.safer.shell(wrap=True), "cyan")
-    elif not found.errors and not found.warnings:
+    elif faultless and found.unknowns:
+        say("No fault was found, but part of this command could not be judged: see the notes.", "yellow")
+    elif faultless and command:
         say("Nothing is wrong with this command, as far as can be told without a launch.", "green")
-    say("\nA budget is an estimate. `autotune guard -- COMMAND` watches the real thing.", "dim")
+    if command:
+        say("\nA budget is an estimate. `autotune guard -- COMMAND` watches the real thing.", "dim")
+    else:
+        say("\nTo check a command too: autotune doctor -- vllm serve MODEL", "dim")
+    if bug_report:
+        from autotune.report.bug_report import write
+
+        write(bug_report, found, db)
+        say(f"Wrote {bug_report}. It has no secrets or prompts, but has paths and the model's name: read it first.")
     raise Exit(2 if found.errors else 0)

@@ -105,7 +105,10 @@ UnifiedMemory = Annotated[
 ENGINE = "Engine"
 Command = Annotated[
     list[str] | None,
-    Argument(metavar="[-- vllm serve ...]", help="The command that you run today, bare or in `docker run`."),
+    Argument(
+        metavar="[-- vllm serve ...]",
+        help="The command that you run today, bare, in `docker run`, or as `docker compose up`.",
+    ),
 ]
 Vllm = Annotated[
     str | None,

@@ -72,7 +72,7 @@ def predict(
 
 def _limits(settings: list[str]) -> dict[str, int]:
     from autotune.engine.live import CHUNK, LIVE_FLAGS
-    from autotune.engine.parse import flag_name
+    from autotune.engine.spelling import flag_name
 
     limits = {}
     for text in settings:

@@ -110,6 +110,10 @@ def study(
     ] = False,
     memory_floor: o.MemoryFloor = None,
     stall_timeout: o.StallTimeout = None,
+    start_timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long a launch may take to start. Default 2h.", rich_help_panel=o.GUARD),
+    ] = None,
     unified_memory: o.UnifiedMemory = None,
     retry: Annotated[
         bool, Option("--retry", help="Try unsafe and failed settings again.", rich_help_panel=o.GUARD)

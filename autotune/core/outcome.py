@@ -30,6 +30,7 @@ Cause = Literal[
     "short",
     # The surroundings.
     "paused",
+    "compiled",
     "neighbour",
     "other process",
     "small cache",
@@ -60,6 +61,8 @@ class Result:
     paused_s: float = 0
     """For how long autotune itself stood still."""
     machine_shared: bool = False
+    compiled: bool = False
+    """Whether the engine stopped to compile a kernel."""
 
     def figure(self, axis: Axis) -> float | None:
         """None where no request has it, as answers of one token have no time per token."""

@@ -5,8 +5,11 @@ from typing import Literal
 
 from autotune.core.objective import Objective
 from autotune.engine.command import ServeCommand
+from autotune.engine.devices import on_any_devices, visible_devices
 from autotune.engine.space import Space
 from autotune.replay.load import LoadKind
+
+DEFAULT_START_S = 2 * 3600
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Spec:
     given: ServeCommand
     """The user's command, with only the variables that were written in it."""
     model_size: tuple[int, ...] = ()
-    """For a local folder, whose contents can change under the same name."""
+    """For a local folder, whose contents can change under the same name: its bytes first, and its width last."""
     workload: WorkloadFacts
     engine_version: str
     hardware: str
@@ -69,6 +72,7 @@ class Spec:
     objective: Objective
     floor: int
     stall_timeout: float
+    start_timeout: float = DEFAULT_START_S
     rounds: int
     second_look: bool = False
     trials: int | None = None
@@ -82,12 +86,12 @@ class Spec:
         return [what for what in mine if mine[what] != theirs[what]]
 
     def _identity(self) -> dict[str, object]:
-        container, resolved = self.given.container, self.baseline.container
-        flags = sorted((flag.name, flag.values) for flag in self.given.flags)
+        given, resolved = on_any_devices(self.given), self.baseline.container
+        flags = sorted((flag.name, flag.values) for flag in given.flags)
         return {
             "the workload": self.workload.digest,
-            "the model": (self.given.model, self.model_size),
-            "the command": (flags, self.given.env, container),
+            "the model": (self.given.model, self.model_size[:1], self.model_size[-1:]),
+            "the command": (flags, given.env, given.container, visible_devices(self.given)),
             "the engine version": self.engine_version,
             "the image": resolved and resolved.image_id,
             "the hardware": self.hardware,

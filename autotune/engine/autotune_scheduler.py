@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 SEQS, TOKENS, CHUNK = "max-num-seqs", "max-num-batched-tokens", "long-prefill-token-threshold"
+FEWEST_TOKENS, SMALLEST_CHUNK = "fewest-tokens", "smallest-chunk"
 _FOLDER = Path(__file__).parent
 
 
@@ -22,7 +23,12 @@ def _base(asynchronous: bool) -> Any:
 class LiveScheduler:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         config = kwargs["vllm_config"] if "vllm_config" in kwargs else args[0]
-        return _subclass(_base(bool(config.scheduler_config.async_scheduling)))(*args, **kwargs)
+        asynchronous = bool(config.scheduler_config.async_scheduling)
+        if getattr(config, "diffusion_config", None) is not None:
+            # Such a model has a scheduler of its own. With no report, each of its settings gets a launch.
+            own = "DiffusionAsyncScheduler" if asynchronous else "DiffusionScheduler"
+            return getattr(import_module("vllm.v1.core.sched.diffusion_scheduler"), own)(*args, **kwargs)
+        return _subclass(_base(asynchronous))(*args, **kwargs)
 
 
 def _subclass(base: Any) -> Any:
@@ -55,6 +61,7 @@ class _Control:
             TOKENS: scheduler.max_num_scheduled_tokens,
             CHUNK: scheduler.scheduler_config.long_prefill_token_threshold,
         }
+        self.floors = {FEWEST_TOKENS: max(self.block_floor(), self.image_floor()), SMALLEST_CHUNK: self.block_floor()}
         self.order = 0
         self.refusal: str | None = None
         self.peaks = dict.fromkeys(self.launched, 0)
@@ -79,11 +86,27 @@ class _Control:
     def objection(self, limits: dict[str, int]) -> str | None:
         if not (1 <= limits[SEQS] <= self.launched[SEQS] and limits[SEQS] <= limits[TOKENS] <= self.launched[TOKENS]):
             return "the limits are above those of the launch"
-        # Older engines round a hybrid model's chunks down to whole blocks, and stall if that leaves nothing.
-        aligned = not self.newer and getattr(self.scheduler, "need_mamba_block_aligned_split", False)
-        if aligned and min(limits[TOKENS], limits[CHUNK] or limits[TOKENS]) < self.scheduler.cache_config.block_size:
-            return "this hybrid model needs a budget of one block or more"
+        if limits[TOKENS] < self.floors[FEWEST_TOKENS] or 0 < limits[CHUNK] < self.floors[SMALLEST_CHUNK]:
+            return "the limits are below what this model needs"
         return None
+
+    def block_floor(self) -> int:
+        """Older engines round a hybrid model's chunks down to whole blocks, and stall if that leaves nothing."""
+        aligned = not self.newer and getattr(self.scheduler, "need_mamba_block_aligned_split", False)
+        return int(self.scheduler.cache_config.block_size) if aligned else 0
+
+    def image_floor(self) -> int:
+        """Where an image must fit one step, a launch with a smaller budget does not start."""
+        whole = getattr(self.scheduler.scheduler_config, "disable_chunked_mm_input", False)
+        if not whole or not self.scheduler.max_num_encoder_input_tokens:
+            return 0
+        try:
+            vllm = import_module("vllm.v1.core.sched.scheduler")
+            budget = vllm.MultiModalBudget(self.scheduler.vllm_config, vllm.MULTIMODAL_REGISTRY)
+            return int(max(budget.mm_max_toks_per_item.values()))
+        except Exception:
+            # This is no public interface. Without it, only the launch's own budget is known to be enough.
+            return int(self.launched[TOKENS])
 
     def observe(self, tokens: dict[str, int]) -> None:
         """Keeps the largest step under the current order. Peaks rise rarely, so few steps write."""
@@ -95,7 +118,8 @@ class _Control:
             self.report()
 
     def report(self) -> None:
-        content = {"launched": self.launched, "number": self.order, "refusal": self.refusal, "peaks": self.peaks}
+        launched = self.launched | {name: floor for name, floor in self.floors.items() if floor}
+        content = {"launched": launched, "number": self.order, "refusal": self.refusal, "peaks": self.peaks}
         try:
             draft = _FOLDER / "report.draft"
             draft.write_text(json.dumps(content))

@@ -1,6 +1,7 @@
 """The flags that an installed engine accepts, and what became of those that it does not."""
 
 import difflib
+import json
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -32,6 +33,10 @@ RETIRED = {
     "task": "Its successors are --runner and --convert.",
     "use-v2-block-manager": "There is only one block manager.",
 }
+_TAKES_JSON = re.compile(
+    r"limit-mm-per-prompt|hf-overrides|[\w-]+-kwargs|(speculative|compilation|attention|kv-transfer|kv-events|eplb"
+    r"|structured-outputs|override-generation|pooler|profiler|kernel|reasoning)-config"
+)
 _COUNTS = ("max-num-seqs", "max-num-batched-tokens", "tensor-parallel-size", "kv-cache-memory-bytes")
 
 
@@ -54,10 +59,9 @@ def parse_help(text: str) -> Catalogue:
             if re.fullmatch(r"[\w-]+", name):
                 # Python 3.13 prints the value's placeholder only after the last spelling.
                 catalogue.setdefault(name, _spec(spellings[-1].partition(" ")[2], len(spellings) > 1))
-    for name in list(catalogue):
-        # Newer engines show `--disable-x`, and still accept `--no-enable-x`.
-        if name.startswith("disable-") and (positive := "enable-" + name[8:]) in catalogue:
-            catalogue.setdefault(f"no-{positive}", FlagSpec("nothing"))
+        # Newer engines show `--enable-x, --disable-x`, and still accept `--no-` before the first of the two.
+        if pair := re.match(r"--((?:en|dis)able)-([\w-]+), --(?:en|dis)able-\2\b", line):
+            catalogue.setdefault(f"no-{pair[1]}-{pair[2]}", FlagSpec("nothing"))
     return catalogue
 
 
@@ -84,8 +88,7 @@ def problem_with(flag: Flag, catalogue: Catalogue | None) -> InputError | None:
         return _problem_with_values(flag, spec)
     if name in RETIRED:
         return InputError(f"This vLLM no longer has --{name}.", f"Remove it. {RETIRED[name]}")
-    longer = [known for known in catalogue if known.startswith(name)]
-    near = longer if len(longer) == 1 else difflib.get_close_matches(name, catalogue, n=1, cutoff=0.7)
+    near = difflib.get_close_matches(name, catalogue, n=1, cutoff=0.7)
     remedy = f"Did you mean --{near[0]}?" if near else "`vllm serve --help=all` lists the flags that it has."
     return InputError(f"This vLLM has no flag --{name}.", remedy)
 
@@ -103,6 +106,8 @@ def _problem_with_values(flag: Flag, spec: FlagSpec) -> InputError | None:
         return InputError(f"{name} cannot be {values[0]!r}.", f"Use one of: {', '.join(spec.choices)}.")
     if "." in flag.name and len(values) != 1:
         return InputError(f"{name} takes one value, not {len(values)}.", f"Write it like {name} VALUE.")
+    if _TAKES_JSON.fullmatch(flag.name) and values and not _is_json(values[0]):
+        return InputError(f"{name} takes JSON.", f"Write it like {name} '{{\"KEY\": 1}}', or {name}.KEY 1.")
     number = to_number(values[0]) if values else None
     if flag.name in _COUNTS and values and (number is None or number < 1 or number % 1):
         return InputError(f"{name} cannot be {values[0]!r}.", "Use a whole number of 1 or more.")
@@ -113,6 +118,15 @@ def _problem_with_values(flag: Flag, spec: FlagSpec) -> InputError | None:
     if flag.name == "gpu-memory-utilization" and values and not 0 < (number or 0) <= 1:
         return InputError(f"{name} cannot be {values[0]!r}.", "Use a share above 0 and up to 1, like 0.8.")
     return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        # A value that holds a secret has been replaced by its name.
+        return text.startswith("${")
+    return True
 
 
 def _loose(choices: tuple[str, ...]) -> set[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.engine import autotune_scheduler
-from autotune.engine.autotune_scheduler import CHUNK, SEQS, TOKENS
+from autotune.engine.autotune_scheduler import CHUNK, FEWEST_TOKENS, SEQS, SMALLEST_CHUNK, TOKENS
 from autotune.engine.command import Flag, ServeCommand
 from autotune.engine.flags import Catalogue
 
@@ -47,9 +47,15 @@ def obstacle(command: ServeCommand, flags: Catalogue) -> str | None:
     return next((f"the command has --{name}" for name in used), None)
 
 
+def too_low(command: ServeCommand, launched: Limits | None) -> bool:
+    """Whether an engine has said that the model needs higher limits. Only a launch can show what vLLM makes of them."""
+    floors = {TOKENS: (launched or {}).get(FEWEST_TOKENS, 0), CHUNK: (launched or {}).get(SMALLEST_CHUNK, 0)}
+    return any(0 < (command.number(name) or 0) < floor for name, floor in floors.items())
+
+
 def limits_for(command: ServeCommand, host: ServeCommand, launched: Limits | None) -> Limits | None:
     """The limits under which the engine of `host` acts as this command would, if there are any."""
-    if not launched or command.without(*LIVE_FLAGS).key != host.without(*LIVE_FLAGS).key:
+    if not launched or too_low(command, launched) or command.without(*LIVE_FLAGS).key != host.without(*LIVE_FLAGS).key:
         return None
     if any(command.get(name) is None and host.get(name) is not None for name in (SEQS, TOKENS)):
         return None
@@ -94,7 +100,7 @@ class LiveControl:
 
     def order(self, limits: Limits) -> bool:
         """Whether these are new. The engine takes them with its next request, if it is idle then."""
-        if limits == (self._limits or self.launched):
+        if limits.items() <= (self._limits or self.launched or {}).items():
             return False
         self._number, self._limits = self._number + 1, limits
         draft = self._folder / "order.draft"

@@ -1,13 +1,16 @@
 """How vLLM's flags bear on its memory, and so what one command's failure proves about another."""
 
 from autotune.engine.command import ServeCommand, same
+from autotune.engine.flags import Catalogue
 from autotune.engine.live import CHUNK, SEQS, TOKENS
 from autotune.engine.logs import Bound
 
 SHARE = "gpu-memory-utilization"
 KV_BYTES = "kv-cache-memory-bytes"
+COMPILERS = "MAX_JOBS"
 # Unless told otherwise vLLM takes 0.9 or 0.92 of the memory, and from 0.35 all that is free.
 DEFAULT_SHARE = 0.92
+_EXTENSIBLE = "enable-extensible-kv-cache"
 
 # More of any of these takes more memory.
 _DEMANDS = {
@@ -18,6 +21,11 @@ _DEMANDS = {
 _HARMLESS = {CHUNK, "scheduling-policy", "stream-interval", "prefix-caching-hash-algo"}
 # The highest default that any vLLM gives these, which stands in where a failed command left them unset.
 _HIGHEST_DEFAULT = {SEQS: 1024, TOKENS: 16384}
+
+
+def takes_what_is_free(flags: Catalogue | None) -> bool:
+    """Whether this vLLM grows its cache into all free memory, unless it is given a share."""
+    return _EXTENSIBLE in (flags or ())
 
 
 def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:
@@ -39,7 +47,7 @@ def breaks_bound(command: ServeCommand, bound: Bound, failed: ServeCommand) -> b
     value = command.number(bound.flag)
     if value is None or (bound.low or value) <= value <= (bound.high or value):
         return False
-    if bound.flag == SHARE:
+    if bound.flag in (SHARE, COMPILERS):
         return True
     # The other bounds come from the size and layout of the cache, which other flags can change.
     for name in command.changes_from(failed).keys() - _HARMLESS - {SEQS, TOKENS}:

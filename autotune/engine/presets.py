@@ -9,8 +9,8 @@ from autotune.engine.command import UNSET, Flag, ServeCommand, Value, same, to_n
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.live import CHUNK, TOKENS
 from autotune.engine.memory import DEFAULT_SHARE, KV_BYTES, SHARE
-from autotune.engine.model import ModelShape
 from autotune.engine.rules import DATA, TENSOR, context_length, gpus_used, is_lossy, speculates, why_invalid
+from autotune.engine.shape import ModelShape
 from autotune.engine.space import Space, doublings
 from autotune.errors import InputError
 from autotune.units import GIB
@@ -31,6 +31,7 @@ class Situation:
     fits: Callable[[ServeCommand], bool | None]
     """Whether a command is within the guard's budget. None if that cannot be told."""
     can_start: Callable[[ServeCommand], bool]
+    fills_the_gpu: bool
     on_cpu: bool
     space: Space
     """What is searched anyway."""
@@ -63,6 +64,8 @@ Offer = Sequence[Value] | str
 def _memory(s: Situation) -> Offer:
     if s.sets(KV_BYTES):
         return f"--{KV_BYTES} overrides it"
+    if s.fills_the_gpu:
+        return "this vLLM takes all the memory that is free"
     if s.kv_pressure is not None and s.kv_pressure < 0.8:
         return "the KV cache already holds the highest load"
     if s.fits(s.baseline) is None:

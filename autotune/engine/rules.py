@@ -4,7 +4,8 @@ import math
 
 from autotune.engine.command import ServeCommand, Settings, Value, describe_settings
 from autotune.engine.live import LIVE_FLAGS
-from autotune.engine.model import ModelShape
+from autotune.engine.shape import ModelShape
+from autotune.errors import InputError
 
 TENSOR, _, DATA = PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 # Tuning these would let a setting win by doing less work, or would move the server.
@@ -76,7 +77,43 @@ def why_invalid(command: ServeCommand, shape: ModelShape | None, gpus: int) -> s
         return f"long-prefill-token-threshold ({chunk}) is above the context ({context})."
     if shape and shape.heads % tensor:
         return f"The model's {shape.heads} attention heads do not divide by tensor-parallel-size {tensor}."
-    spread = command.get("distributed-executor-backend") == "ray" or command.get("nnodes")
-    if gpus and gpus_used(command) > gpus and not spread:
+    if gpus and gpus_used(command) > gpus and not _may_spread(command):
         return f"The command needs {gpus_used(command)} GPUs, and {gpus} are visible."
+    if shape and shape.longest_context and (context or 0) > shape.longest_context and not _stretches(command):
+        return f"max-model-len ({context}) is above the model's limit of {shape.longest_context}."
     return None
+
+
+def why_untunable(command: ServeCommand, shape: ModelShape | None) -> InputError | None:
+    """For a command that may start, but answers none of a workload's requests."""
+    if command.get("headless") or command.number("node-rank"):
+        return InputError("This command starts a worker that serves no HTTP.", "Give the command of the first node.")
+    if command.get("grpc"):
+        return InputError("This command serves gRPC, and autotune replays HTTP.", "Leave out --grpc for the study.")
+    runner = command.get("runner") or "auto"
+    converted = command.get("convert") in ("embed", "classify", "reward") or command.get("task") in ("embed", "score")
+    if runner == "pooling" or (runner == "auto" and (converted or (shape and not shape.generates))):
+        return InputError("This command serves a pooling model, which generates nothing.", "Tune one that generates.")
+    return None
+
+
+def beyond_this_host(command: ServeCommand, gpus: int) -> str | None:
+    """A warning, for a command that also runs on other hosts."""
+    if (command.number("nnodes") or 1) > 1 or (_may_spread(command) and 0 < gpus < gpus_used(command)):
+        return (
+            f"The command spreads over {gpus_used(command)} GPUs on several hosts. autotune neither starts nor guards "
+            "the other hosts, and a launch works only while their workers are up with the same settings."
+        )
+    return None
+
+
+def _may_spread(command: ServeCommand) -> bool:
+    backends = (command.get("distributed-executor-backend"), command.get("data-parallel-backend"))
+    return "ray" in backends or (command.number("nnodes") or 1) > 1 or bool(command.get("data-parallel-size-local"))
+
+
+def _stretches(command: ServeCommand) -> bool:
+    """Whether the context may be longer than the config that was read allows."""
+    others = ("hf-overrides", "rope-scaling", "hf-config-path", "config-format")
+    allowed = command.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() not in ("0", "false")
+    return allowed or any(flag.name.partition(".")[0] in others for flag in command.flags)

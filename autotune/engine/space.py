@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from autotune.engine.command import UNSET, Flag, Settings, Value, is_variable, parse_value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.live import SEQS, TOKENS
-from autotune.engine.parse import flag_name
 from autotune.engine.rules import UNTUNABLE
 from autotune.engine.secrets import is_secret
+from autotune.engine.spelling import flag_name
 from autotune.errors import InputError
 
 Space = dict[str, tuple[Value, ...]]

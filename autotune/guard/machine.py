@@ -15,6 +15,9 @@ from autotune.units import GIB, format_size, parse_size
 
 _INTEGRATED = re.compile(r"GB10\b|Thor|Orin|Xavier|Tegra")
 _DRIVER = Path("/proc/driver/nvidia/gpus")
+_KFD = Path("/sys/class/kfd/kfd/topology/nodes")
+# gfx1103, and gfx1150 to gfx1153, of which Strix Halo is gfx1151.
+_APU_TARGETS = re.compile(r"110003|1105\d\d")
 _ACCELERATORS = ("nvidia[0-9]*", "kfd", "dxg", "accel*", "neuron*", "dri/renderD*")
 
 
@@ -71,13 +74,27 @@ def this_machine(engine_version: str, visible: str | None, unified: bool | None 
     if unified is None:
         names = [gpu.name for gpu in gpus] or _names_from_driver()
         integrated = any(map(_INTEGRATED.search, names)) or Path("/etc/nv_tegra_release").exists()
-        no_device = not gpus and not any(any(Path("/dev").glob(pattern)) for pattern in _ACCELERATORS)
-        unified = on_cpu or integrated or no_device
+        unified = on_cpu or integrated or (not gpus and (not other_accelerator() or (not names and _is_amd_apu())))
     named = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = " ".join(named[1].split()) if named else platform.machine()
     cores = len(os.sched_getaffinity(0))
     listed = len(visible.split(",")) if visible and not on_cpu else 0
     return Machine(total_memory(), available_memory(), unified, processor, cores, gpus, cgroup_limits(), listed)
+
+
+def other_accelerator() -> Path | None:
+    """A device file that shows an accelerator, whether or not NVML reads it."""
+    return next((path for pattern in _ACCELERATORS for path in Path("/dev").glob(pattern)), None)
+
+
+def _is_amd_apu() -> bool:
+    """Whether every GPU that ROCm sees shares the processor's memory."""
+    try:
+        nodes = "".join(file.read_text() for file in _KFD.glob("*/properties"))
+    except OSError:
+        return False
+    targets = re.findall(r"^gfx_target_version ([1-9]\d*)$", nodes, re.MULTILINE)
+    return bool(targets) and all(map(_APU_TARGETS.fullmatch, targets))
 
 
 def _names_from_driver() -> list[str]:

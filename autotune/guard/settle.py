@@ -27,8 +27,8 @@ class Footprint:
     gpus: tuple[Gpu, ...]
 
 
-def obstacle(last: Footprint | None, floor: int, available: int, gpus: tuple[Gpu, ...]) -> str | None:
-    """Why the next launch must wait, if it must."""
+def obstacle(last: Footprint | None, floor: int, available: int, gpus: tuple[Gpu, ...], share: float = 1) -> str | None:
+    """Why the next launch, which takes this share of each GPU, must wait."""
     wanted = floor
     if last:
         # Memory that other programs took since is no reason to wait, if a like launch still fits.
@@ -37,7 +37,8 @@ def obstacle(last: Footprint | None, floor: int, available: int, gpus: tuple[Gpu
     if available < wanted:
         return f"{format_size(available)} of memory is available, and the next launch needs {format_size(wanted)}"
     for gpu, before in zip(gpus, last.gpus if last else gpus, strict=False):
-        if gpu.free is not None and before.free is not None and gpu.free < before.free - 2 * _SLACK:
+        fits = gpu.total and share * gpu.total + _SLACK <= (gpu.free or 0)
+        if gpu.free is not None and before.free is not None and gpu.free < before.free - 2 * _SLACK and not fits:
             return f"{gpu.name} has {format_size(gpu.free)} free, against {format_size(before.free)} before"
         if gpu.temperature and gpu.temperature >= min(_HOT_CELSIUS, (gpu.slowdown_temperature or 200) - 10):
             return f"{gpu.name} is at {gpu.temperature} °C"
@@ -48,12 +49,14 @@ def look(visible: str | None) -> Reading:
     return available_memory(), read_gpus(visible)
 
 
-def settle(last: Footprint | None, floor: int, read: Callable[[], Reading], waiting: Callable[[str], None]) -> Reading:
+def settle(
+    last: Footprint | None, floor: int, read: Callable[[], Reading], waiting: Callable[[str], None], share: float = 1
+) -> Reading:
     """Returns the available memory and the GPUs once both are fit for a launch."""
     deadline = time.monotonic() + PATIENCE_S
     while True:
         available, gpus = read()
-        if not (reason := obstacle(last, floor, available, gpus)):
+        if not (reason := obstacle(last, floor, available, gpus, share)):
             return available, gpus
         if time.monotonic() > deadline:
             raise AutotuneError(

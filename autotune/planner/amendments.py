@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from autotune.core.spec import Spec
 from autotune.core.study import Study
-from autotune.engine.command import describe_settings
+from autotune.engine.command import Settings, describe_settings
+from autotune.engine.memory import COMPILERS
 from autotune.errors import AutotuneError
 from autotune.planner.site import Site
 from autotune.verdict.judge import live_misled
@@ -22,11 +23,16 @@ def amendment(study: Study, site: Site) -> Spec | None:
 
 
 def _retreat(study: Study, site: Site) -> Spec | None:
-    """If the baseline cannot even start safely, no batch limit will help, but a lower memory cap may."""
+    """If the baseline cannot even start safely, no batch limit will help, but a lower cap or fewer compilers may."""
     spec, trips = study.spec, [each for each in study.mishaps if each.baseline and each.state == "unsafe"]
     if study.work or not trips or len(trips) > _RETREATS or trips[-1].command.key != spec.baseline.key:
         return None
-    cap = site.accountant.retreat(spec.baseline) if trips[-1].failure and trips[-1].failure.at_start else {}
+    if not (failure := trips[-1].failure) or not failure.at_start:
+        return None
+    if failure.bound and failure.bound.flag == COMPILERS:
+        cap: Settings = {COMPILERS: int(spec.baseline.number(COMPILERS) or 2) // 2}
+    else:
+        cap = site.accountant.retreat(spec.baseline)
     lower = spec.baseline.with_settings(cap)
     if lower.key == spec.baseline.key or cap.keys() & spec.space.keys():
         return None

@@ -9,7 +9,7 @@ from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.core.work import LONGER
 from autotune.engine.live import SEQS, TOKENS, USUAL_LIMITS
-from autotune.engine.model import ModelShape
+from autotune.engine.shape import ModelShape
 from autotune.replay.load import schedule
 from autotune.verdict.finalist import next_finalist, terms_for
 from autotune.verdict.standing import baseline_point

@@ -3,7 +3,7 @@
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
-from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.live import SEQS, TOKENS, too_low
 from autotune.engine.space import every_setting
 from autotune.planner.retries import suspects
 from autotune.planner.search.space import SearchSpace
@@ -35,7 +35,7 @@ def host_for(space: SearchSpace, trial: Attempt) -> Attempt:
     study = space.study
     if trial.baseline or study.work is None or needs_own_launch(study, trial):
         return trial
-    if any(launch.ignores_salt for launch in study.launches):
+    if any(launch.ignores_salt or too_low(trial.command, launch.limits) for launch in study.launches):
         return trial
     raised = (SEQS,) if _cache_is_short(study) else (SEQS, TOKENS)
     limits = {name: space.values[name] for name in raised if name in space.values}

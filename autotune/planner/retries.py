@@ -7,6 +7,7 @@ from autotune.core.objective import Axis
 from autotune.core.outcome import Cause, Failure, Outcome, Result
 from autotune.core.study import Study
 from autotune.engine.live import TOKENS
+from autotune.planner.equal_work import unequal_work
 from autotune.replay.metrics import values_of
 from autotune.units import format_duration
 
@@ -16,6 +17,7 @@ _CHANCY: set[Cause] = {"crash", "stall", "dropped", "refused", "short"}
 _PASSES, _LAUNCHES = 4, 2
 # A shorter pause than this share of a pass is lost in the noise.
 _HARMLESS_PAUSE = 0.01
+_COMPILING_S = 3
 # So is a drop that raises a latency by less than this factor.
 _HARMLESS_DROP = 1.05
 # One launch's memory trips every watchdog on the host, within moments of each other.
@@ -25,7 +27,7 @@ _SMALLER_CACHE = 0.95
 
 def reviewed(study: Study, measurement: Measurement) -> Measurement:
     """The measurement as it is to be stored. The study has the last state of its launch."""
-    outcome = _starved(study, measurement) or _unless_disturbed(study, measurement)
+    outcome = _starved(study, measurement) or unequal_work(study, measurement) or _unless_disturbed(study, measurement)
     if isinstance(outcome, Failure):
         outcome = _weighed(study, measurement, outcome)
     return replace(measurement, outcome=outcome)
@@ -60,6 +62,9 @@ def _unless_disturbed(study: Study, measurement: Measurement) -> Outcome:
     if result.paused_s > _HARMLESS_PAUSE * result.metrics.duration_s:
         reason = f"autotune was paused for {format_duration(result.paused_s)}, so this is measured again."
         return Failure("interrupted", "paused", reason, lowest_memory=result.lowest_memory, partial=result)
+    if result.compiled and result.metrics.duration_s < _COMPILING_S / _HARMLESS_PAUSE:
+        reason = "The engine stopped to compile a kernel, so this is measured again."
+        return Failure("interrupted", "compiled", reason, lowest_memory=result.lowest_memory, partial=result)
     if not measurement.failure and (axis := _axis_in_doubt(study, result)):
         reason = f"{axis} hangs on a request that was dropped, so this is measured again."
         return Failure("interrupted", "dropped", reason, lowest_memory=result.lowest_memory, partial=result)
@@ -104,7 +109,7 @@ def _in_a_row(study: Study, measurement: Measurement) -> int:
             continue
         if not each.failure or each.state != "interrupted" or study.is_forgiven(each):
             break
-        times += each.failure.cause in (*_CHANCY, "paused")
+        times += each.failure.cause in (*_CHANCY, "paused", "compiled")
     return times
 
 

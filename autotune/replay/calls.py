@@ -29,7 +29,11 @@ class Slot:
     words: int | None = None
     """The length of the filler text, for a request that has no text of its own."""
     raw: bool = False
-    """Whether the filler goes without a chat template, because that alone would be too long."""
+    """Whether the filler goes without a chat template, because that is too long or cannot be forced."""
+    natural: bool = False
+    """Whether the answer must end by itself. `output_tokens` is then only the length to expect."""
+    cap: int | None = None
+    """The most tokens for such an answer, over any other bound."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +69,30 @@ def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sam
         body = {**request.params, **_content(request, slot)}
         if sampling.temperature is not None:
             body["temperature"] = sampling.temperature
-        exact = slot.output_tokens is not None
+        exact = slot.output_tokens is not None and not slot.natural
         if exact:
             body = {key: value for key, value in body.items() if key not in _CHANGES_LENGTH}
             body["ignore_eos"] = True
         body.pop("n", None)
-        body["max_tokens"] = slot.output_tokens or sampling.bound(request, slot)
+        body["max_tokens"] = slot.output_tokens if exact else _free_bound(request, slot, sampling)
         calls.append(Call(slot, body, exact, laps[slot.index]))
         laps[slot.index] += 1
     return calls
+
+
+def _free_bound(request: Request, slot: Slot, sampling: Sampling) -> int:
+    bound = slot.cap or max(sampling.bound(request, slot), slot.output_tokens or 0)
+    return min(bound, sampling.context - slot.prompt_tokens) if sampling.context else bound
+
+
+def _cannot_be_forced(request: Request, harmony: bool) -> bool:
+    """Past its end, a grammar or a parser meets tokens that it does not allow, and vLLM fails the request."""
+    params = request.params
+    shape = params.get("response_format")
+    structured = isinstance(shape, dict) and shape.get("type") not in (None, "text")
+    guided = any(value and (key == "structured_outputs" or key.startswith("guided_")) for key, value in params.items())
+    tools = params.get("tools") and params.get("tool_choice") != "none"
+    return bool(structured or guided or tools or (harmony and request.messages is not None))
 
 
 def _content(request: Request, slot: Slot) -> dict[str, Any]:
@@ -88,15 +107,21 @@ def make_slots(
     endpoint: Endpoint,
     output_tokens: int | None,
     tick: Callable[[], None] = lambda: None,
+    harmony: bool = False,
 ) -> list[Slot]:
-    """Counts each prompt with the server's tokenizer, or estimates where it has none."""
+    """Counts each prompt with the server's tokenizer, or estimates where it has none.
+
+    `harmony` says that the model's chat answers are in gpt-oss's format.
+    """
     probe = endpoint.count_tokens({"messages": [{"role": "user", "content": "time"}]})
 
     def measure(request: Request) -> Slot:
         wanted = output_tokens or request.output_tokens
         slot = Slot(request.index, request.line, request.size, wanted, request.arrival)
         if request.input_tokens is not None:
-            return _fit_filler(request, slot, endpoint, probe)
+            return _fit_filler(request, replace(slot, raw=harmony), endpoint, probe)
+        if _cannot_be_forced(request, harmony):
+            slot = replace(slot, natural=True, cap=output_tokens)
         counted = probe and endpoint.count_tokens({**request.params, **_content(request, slot)})
         return replace(slot, prompt_tokens=counted or request.size)
 
@@ -115,7 +140,7 @@ def _fit_filler(request: Request, slot: Slot, endpoint: Endpoint, shortest_chat:
     target = slot.prompt_tokens
     if shortest_chat is None:
         return replace(slot, words=max(1, target))
-    raw = target < shortest_chat
+    raw = slot.raw or target < shortest_chat
     words = max(1, target if raw else target - shortest_chat + 1)
     for _ in range(8):
         slot = replace(slot, words=words, raw=raw)

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from autotune.engine.endpoint import Endpoint
 from autotune.engine.secrets import Scrubber
+from autotune.engine.shape import is_harmony
 from autotune.errors import InputError
 from autotune.replay.calls import Call, Sampling, cycle, fit_to_context, make_calls, make_slots, too_long
 from autotune.replay.client import Pass, Replay
@@ -60,7 +61,8 @@ def prepare(
     requests = workload.sample(wanted, seed) if wanted < len(workload) else workload.fetch(range(len(workload)))
     if load.kind == "speed":
         requests.sort(key=lambda request: request.arrival or 0)
-    fit = fit_to_context(make_slots(requests, endpoint, output_tokens), sampling.context)
+    harmony = any(is_harmony(f"{each.get('id')} {each.get('root')}") for each in endpoint.models())
+    fit = fit_to_context(make_slots(requests, endpoint, output_tokens, harmony=harmony), sampling.context)
     if not fit.slots:
         raise too_long(sampling.context or 0)
     warnings = fit.warnings(sampling.context)

@@ -55,7 +55,8 @@ def _distinct(*slots: Slot) -> list[Slot]:
 
 
 def shortened(slot: Slot, tokens: int) -> Slot:
-    return replace(slot, output_tokens=min(slot.output_tokens or tokens, tokens), arrival=None)
+    length = min(slot.output_tokens or tokens, tokens)
+    return replace(slot, output_tokens=length, cap=length if slot.natural else None, arrival=None)
 
 
 def ignores_salt(launch: Launch, longest: Sequence[Call]) -> bool:

@@ -15,7 +15,9 @@ from autotune.core.study import Entry
 from autotune.core.work import Work
 from autotune.engine.command import describe_settings
 from autotune.engine.devices import visible_devices
-from autotune.engine.live import NotLive, limits_for
+from autotune.engine.live import NotLive, limits_for, too_low
+from autotune.engine.logs import FIRST_PHASE
+from autotune.engine.memory import DEFAULT_SHARE, SHARE
 from autotune.engine.secrets import Secrets
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.machine import Machine
@@ -46,6 +48,8 @@ class Context:
     with_presets: Callable[[Spec, Work], Work]
     now: Callable[[], float]
     launch_numbers: Iterator[int]
+    harmony: bool = False
+    """Whether the model answers in gpt-oss's format, which cannot be forced to a length."""
     numbering: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -135,10 +139,12 @@ class Driver:
         context, spec, worker = self._context, job.spec, self.worker
         with self._line.turn_to_start(job.stagger_s, self._wait):
             devices = worker.devices or visible_devices(host.command)
-            available, gpus = settle(self._footprint, spec.floor, lambda: worker.run(look, devices), self._wait)
+            share = host.command.number(SHARE) or DEFAULT_SHARE
+            available, gpus = settle(self._footprint, spec.floor, lambda: worker.run(look, devices), self._wait, share)
             self._footprint = Footprint(available, available, gpus)
             order = Order(host.command, spec.floor, spec.stall_timeout, context.secrets, live=job.subclass)
             order = replace(order, devices=worker.devices, launches=context.machine.launches)
+            order = replace(order, start_timeout=spec.start_timeout)
             with context.numbering:
                 record = LaunchRecord(
                     number=next(context.launch_numbers),
@@ -162,7 +168,9 @@ class Driver:
                 self._line.store([replace(record, attempt=None, ended=True, not_live=refusal)])
                 raise
             self.launch, self._subclass = record, job.subclass
-            worker.call(Launch.wait_until_ready)
+            phase: str | None = FIRST_PHASE
+            while phase := worker.call(Launch.wait_until_ready, phase):
+                self._doing(f"Launching {changes or 'the baseline'}: {phase}")
         self._update()
 
     def _warm_up_batch(self, calls: Calls, load: Load) -> None:
@@ -178,14 +186,18 @@ class Driver:
         assert self.launch
         if not attempt.live or limits_for(attempt.command, self.launch.command, self.launch.limits):
             return True
-        self._update(
-            attempt=None, not_live=self.launch.not_live or "the engine resolved other limits than it was given"
+        # Limits too low for this model say nothing against lowering them less.
+        refusal = (
+            None
+            if too_low(attempt.command, self.launch.limits)
+            else "the engine resolved other limits than it was given"
         )
+        self._update(attempt=None, not_live=self.launch.not_live or refusal)
         return False
 
     def _pilot(self, job: Job) -> None:
         context, spec, in_flight = self._context, job.spec, _in_flight(job)
-        pilot = Pilot(self.worker, context.workload, spec, self._doing)
+        pilot = Pilot(self.worker, context.workload, spec, self._doing, context.harmony)
         self._update(ignores_salt=pilot.warm_up())
         self._update(attempt=job.attempt, loaded=True)
         work = context.with_presets(spec, pilot.run(in_flight))

@@ -1,5 +1,6 @@
 """One life of a vLLM process tree."""
 
+import os
 import re
 import socket
 import time
@@ -10,13 +11,15 @@ from typing import NoReturn, Self
 
 from autotune.core.job import StopRule
 from autotune.core.outcome import Cause, Failure, Outcome
+from autotune.core.spec import DEFAULT_START_S
 from autotune.engine.command import ServeCommand
 from autotune.engine.container import as_trial, container_name, removal
 from autotune.engine.devices import on_devices, visible_devices
 from autotune.engine.endpoint import Endpoint
+from autotune.engine.failures import explain
 from autotune.engine.installation import engine_environment
 from autotune.engine.live import MODULE, Limits, LiveControl, NotLive, limits_for
-from autotune.engine.logs import Facts, explain, read_facts
+from autotune.engine.logs import Facts, compiled_kernels, read_facts
 from autotune.engine.secrets import Scrubber, Secrets, reveal
 from autotune.errors import InputError
 from autotune.guard.gpu import GpuWatch
@@ -30,6 +33,7 @@ from autotune.runner.aborted import Aborted
 from autotune.runner.log import EngineLog
 from autotune.runner.passes import conclude, fatal_fault, why_stop
 from autotune.runner.processes import Processes
+from autotune.runner.starting import StartUp
 from autotune.runner.surroundings import Surroundings
 from autotune.units import format_duration
 from autotune.workload import Request
@@ -37,9 +41,14 @@ from autotune.workload import Request
 _TICK_S = 0.1
 _GRACE_S = 10
 _MEMORY_POINTS = 600
-# A start that neither logs nor computes for this many stall timeouts has hung, and so has any after two hours.
-_QUIET_START = 5
-_LONGEST_START_S = 2 * 3600
+# The engine's inner ports, on which launches side by side would clash.
+_INNER_PORTS = (
+    "VLLM_PORT",
+    "VLLM_DP_MASTER_PORT",
+    "VLLM_NIXL_SIDE_CHANNEL_PORT",
+    "master-port",
+    "data-parallel-rpc-port",
+)
 # How clients reach the server. Trials use plain HTTP on loopback instead.
 _TRANSPORT = ("host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs")
 _CAUSES: dict[str, Cause] = {
@@ -65,6 +74,7 @@ class Order:
     stall_timeout: float
     secrets: Secrets = field(default_factory=dict, repr=False)
     identity: str = field(default_factory=new_identity)
+    start_timeout: float = DEFAULT_START_S
     live: bool = False
     """Whether to load the scheduler subclass."""
     devices: str | None = None
@@ -113,6 +123,8 @@ class Launch:
     def __enter__(self) -> Self:
         order, name = self._order, container_name(self._order.identity)
         command = self._command.without(*_TRANSPORT).with_settings({"host": "127.0.0.1", "port": self._port})
+        if order.launches > 1:
+            command = command.with_settings({name: _free_port() for name in _INNER_PORTS if command.get(name)})
         if self._live:
             try:
                 command = self._live.install(command)
@@ -134,6 +146,8 @@ class Launch:
             farewells=farewells(command, order.identity),
         )
         self._processes = Processes(self._guarded, command, name)
+        from_hub = not command.model.startswith(("/", ".")) and not os.path.isdir(command.model)  # noqa: PTH112
+        self._start_up = StartUp(self._log, self._processes.cpu_s, from_hub)
         try:
             self._guarded.__enter__()
         except OSError as error:
@@ -155,18 +169,19 @@ class Launch:
             if self._live:
                 self._live.remove()
 
-    def wait_until_ready(self) -> None:
-        moved, lines, cpu_s = self._began, 0, 0.0
+    def wait_until_ready(self, during: str | None = None) -> str | None:
+        """Returns None when it is ready, or the next phase as soon as the start-up is past the phase `during`."""
         while not self._is_ready():
             self._check()
-            now = time.monotonic()
-            if now - moved > 1 and (self._log.lines > lines or self._processes.cpu_s() > cpu_s + 0.05 * (now - moved)):
-                moved, lines, cpu_s = now, self._log.lines, self._processes.cpu_s()
-            if now - moved > _QUIET_START * self._order.stall_timeout or now - self._began > _LONGEST_START_S:
-                self._abort(f"vLLM hung at start-up: it was not ready after {format_duration(now - self._began)}.")
+            self._start_up.look()
+            if reason := self._start_up.why_hung(self._order.stall_timeout, self._order.start_timeout):
+                self._abort(reason)
+            if during and self._start_up.phase != during:
+                return self._start_up.phase
             self._guarded.wait(_TICK_S)
         self._start_s = time.monotonic() - self._began
         self._facts = read_facts(self._log.text())
+        return None
 
     def status(self) -> Status:
         now, points = time.monotonic(), self._guarded.memory()
@@ -185,8 +200,8 @@ class Launch:
     def context(self) -> int | None:
         return self._endpoint.context()
 
-    def count(self, requests: Sequence[Request], output_tokens: int | None) -> list[Slot]:
-        return make_slots(requests, self._endpoint, output_tokens, self._check)
+    def count(self, requests: Sequence[Request], output_tokens: int | None, harmony: bool = False) -> list[Slot]:
+        return make_slots(requests, self._endpoint, output_tokens, self._check, harmony)
 
     def act_as(self, command: ServeCommand) -> None:
         """Lowers or restores the engine's limits to those of a command that it serves."""
@@ -253,6 +268,7 @@ class Launch:
         assert result
         result = replace(result, engine=engine, gpu=gpu, lowest_memory=lowest)
         result = replace(result, paused_s=around.paused_s, machine_shared=around.shared())
+        result = replace(result, compiled=compiled_kernels(self._log.text(self._mark)))
         if isinstance(outcome, Failure):
             return replace(outcome, reason=self._scrub(outcome.reason), lowest_memory=lowest, partial=result)
         return result

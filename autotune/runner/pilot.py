@@ -26,7 +26,10 @@ _DEFAULT_SPEEDS = (1, 2, 4)
 
 
 class Pilot:
-    def __init__(self, worker: Worker, workload: Workload, spec: Spec, doing: Callable[[str], None]) -> None:
+    def __init__(
+        self, worker: Worker, workload: Workload, spec: Spec, doing: Callable[[str], None], harmony: bool
+    ) -> None:
+        self._harmony = harmony
         self._worker, self._workload, self._spec, self._doing = worker, workload, spec, doing
         limit = spec.baseline.number("max-model-len")
         context = worker.call(Launch.context) or (int(limit) if limit and limit > 0 else None)
@@ -133,7 +136,7 @@ class Pilot:
     def _fitting(self, requests: Sequence[Request]) -> list[Slot]:
         self._requests |= {request.index: request for request in requests}
         new = [request for request in requests if request.index not in self._counted]
-        counted = self._worker.call(Launch.count, new, self._spec.output_tokens)
+        counted = self._worker.call(Launch.count, new, self._spec.output_tokens, self._harmony)
         self._counted |= {slot.index: slot for slot in counted}
         slots = [replace(self._counted[request.index], arrival=request.arrival) for request in requests]
         fit = fit_to_context(slots, self._sampling.context)
@@ -196,6 +199,11 @@ class Pilot:
             warnings.append(
                 f"{count(len(slots), 'request')} cannot keep {loads[-1]} in flight for long, so that load's "
                 f"figures say little about a long job. Use --requests {2 * loads[-1]} or more."
+            )
+        if natural := sum(slot.natural for slot in slots):
+            warnings.append(
+                f"{natural} of {len(slots)} answers end by themselves, since vLLM cannot force the length of "
+                "structured output, tool calls or gpt-oss. A setting fails if their lengths differ from the baseline's."
             )
         if spec.allow_lossy and self._workload.synthetic:
             warnings.append("The workload has no text, so the quality gate sees only filler. That says little.")

@@ -9,7 +9,9 @@ from autotune.engine.container import seen_from_host
 from autotune.engine.devices import visible_devices
 from autotune.engine.flags import problems_in
 from autotune.engine.installation import Installation, inspect_installation, tool_path
-from autotune.engine.model import ModelShape, read_model
+from autotune.engine.model import read_model
+from autotune.engine.shape import ModelShape
+from autotune.engine.spelling import spelt_out
 from autotune.errors import InputError
 from autotune.guard.machine import Machine, this_machine
 
@@ -43,6 +45,7 @@ def survey(
 ) -> Survey:
     installation = inspect_installation(command, tell or (lambda _: None))
     command = replace(command, executable=installation.executable, container=installation.container)
+    command = spelt_out(command, installation.flags)
     for problem in problems_in(command, installation.flags):
         raise problem
     machine = this_machine(installation.version, devices or visible_devices(command), unified)
@@ -58,5 +61,5 @@ def survey(
         shape, warnings = None, (f"{error.message} The engine is a wrapper that may know better, so it is asked.",)
     outside = seen_from_host(command)
     local = shape and outside and Path(outside.model).is_dir()
-    size = (shape.stored_bytes, shape.kv_values, shape.hidden) if shape and local else ()
+    size = (shape.stored_bytes, shape.hidden) if shape and local else ()
     return Survey(command, installation, machine, shape, size, warnings)

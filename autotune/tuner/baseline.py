@@ -9,6 +9,7 @@ from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.devices import VISIBLE, on_devices
 from autotune.engine.flags import Catalogue
 from autotune.engine.installation import carried_variables
+from autotune.engine.memory import COMPILERS
 from autotune.engine.parse import parse_command
 from autotune.engine.secrets import Secrets, hide_secrets
 from autotune.errors import InputError
@@ -54,12 +55,13 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
     elif options.vllm:
         written = replace(written, executable=str(options.vllm))
     written = replace(written, env=env)
-    if options.gpus is not None:
-        written = on_devices(written, ",".join(gpu_list(options)))
     # A container inherits nothing, and on a cluster Ray chooses the GPUs.
     carried = {} if written.container else carried_variables()
     carried = {name: value for name, value in carried.items() if not (options.ray and name == VISIBLE)}
-    command, secrets = hide_secrets(replace(written, env=carried | written.env))
+    command = replace(written, env=carried | written.env)
+    if options.gpus is not None:
+        written, command = (on_devices(each, ",".join(gpu_list(options))) for each in (written, command))
+    command, secrets = hide_secrets(command)
     return Given(replace(command, env={name: command.env[name] for name in written.env}), command, secrets, warnings)
 
 
@@ -86,11 +88,11 @@ def require_own_share(command: ServeCommand, accountant: Accountant) -> None:
 def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | None) -> tuple[ServeCommand, list[str]]:
     """The nearest safe command, and a sentence for each change that the user should know of."""
     budget, changes = accountant.budget(command), []
-    if budget and budget.weights is not None and budget.least > budget.room:
+    if budget and budget.least > budget.room:
         require_own_share(command, accountant)
         raise InputError(
-            f"The model cannot fit: its weights and one request of the full context need "
-            f"{format_size(budget.least)} of {budget.pool}, and there is room for {format_size(budget.room)}.",
+            f"The model cannot fit: {budget.model_needs()} of {budget.pool}, and there is room for "
+            f"{format_size(budget.room)}.",
             "Use a smaller or quantized model, a shorter --max-model-len or more GPUs, or free some memory.",
         )
     cap = accountant.safe_cap(command)
@@ -113,4 +115,10 @@ def make_safe(command: ServeCommand, accountant: Accountant, flags: Catalogue | 
         if (launches := accountant.machine.launches) > 1:
             why += f" {launches} launches share the host's memory."
         changes.append(f"{why} The baseline is the nearest safe command, with {changed}.")
-    return safe.with_env({"MAX_JOBS": str(accountant.compiler_jobs(safe))}), changes
+    if share := accountant.share_that_is_free(safe):
+        safe = safe.with_settings(share)
+        changes.append(
+            "vLLM starts only if its share of the memory is free, even with a cache of fixed size. "
+            f"So the baseline has {describe_settings(share)}."
+        )
+    return safe.with_env({COMPILERS: str(accountant.compiler_jobs(safe))}), changes

@@ -1,130 +1,199 @@
-"""What can be said about a command without launching it."""
+"""What can be said about a command, and about this machine, without a launch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.devices import visible_devices
-from autotune.engine.flags import problem_with
+from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.installation import Installation, inspect_installation
-from autotune.engine.model import ModelShape, read_model
-from autotune.engine.rules import context_length, why_invalid
-from autotune.engine.secrets import hub_token
+from autotune.engine.kv_cache import KvCache
+from autotune.engine.memory import COMPILERS, takes_what_is_free
+from autotune.engine.model import read_model
+from autotune.engine.rules import beyond_this_host, context_length, speculates, why_invalid, why_untunable
+from autotune.engine.secrets import Secrets, hub_token
+from autotune.engine.shape import ModelShape
+from autotune.engine.spelling import spelt_out
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant, Budget
-from autotune.guard.machine import described_machine, this_machine
+from autotune.guard.machine import Machine, described_machine, this_machine
 from autotune.tuner.baseline import make_safe, read_given
 from autotune.tuner.options import Options
+from autotune.tuner.readiness import Check, check_machine
 from autotune.units import format_size
+
+Rows = list[tuple[str, str]]
 
 
 @dataclass
 class Diagnosis:
-    budget: list[tuple[str, str]] = field(default_factory=list)
+    command: ServeCommand | None = None
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    checks: Rows = field(default_factory=list)
+    budget: Rows = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    unknowns: list[str] = field(default_factory=list)
+    """What could not be judged, so that finding no fault is no approval."""
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """What keeps the command from starting, or does nothing."""
     safer: ServeCommand | None = None
 
+    def add(self, checks: list[Check]) -> None:
+        self.checks += [(check.subject, check.found) for check in checks]
+        self.warnings += [check.problem for check in checks if check.problem]
+
 
 def diagnose(options: Options, described: str | None, tell: Callable[[str], None]) -> Diagnosis:
-    if not options.command:
-        raise InputError("There is no command to check.", "Give it after `--`: autotune doctor -- vllm serve MODEL")
     machine = described_machine(described) if described else None
-    given, found = read_given(options, None), Diagnosis()
+    if machine and not options.command:
+        raise InputError("There is no command to check.", "Give it after `--`: autotune doctor -- vllm serve MODEL")
+    given = read_given(options if options.command else replace(options, model="MODEL"), None)
     command = given.written if machine else given.command
-    found.warnings += given.warnings
-    installation = _installation(command, options, found, tell)
+    found = Diagnosis(command if options.command else None, given.secrets, warnings=list(given.warnings))
+    installation = _installation(command, options, found, tell, here=not machine)
+    flags = installation.flags if installation else None
+    command = spelt_out(command, flags or ())
     if machine is None:
         version = installation.version if installation else ""
         machine = this_machine(version, visible_devices(command), options.unified_memory)
     elif options.unified_memory is not None:
         machine = replace(machine, unified=options.unified_memory)
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
-    shape = _shape(command, hub_token(given.command, given.secrets), found, here=not described)
-    accountant, flags = Accountant(machine, floor, shape), installation.flags if installation else None
-
-    problems = {flag.subject: problem for flag in command.flags if (problem := problem_with(flag, flags))}
-    found.errors += map(str, problems.values())
-    command = command.without(*problems)
-    found.errors += filter(None, [why_invalid(command, shape, machine.gpu_count)])
-    budget = accountant.budget(command)
     kind = "The engine's memory is host RAM" if machine.unified else "The GPUs have memory of their own"
     found.budget = [("Machine", f"{described or machine.hardware}. {kind}.")]
     found.budget += [("Host", f"{format_size(machine.available)} available, with a floor of {format_size(floor)}")]
-    if budget is None:
-        found.safer = replace(command, env=given.written.env) if problems else None
-        found.remarks.append("The GPU's memory cannot be read, so nothing is budgeted. Try --machine gpu:24GiB.")
-        return found
-    found.budget += _rows(budget, command, shape)
-    try:
-        safe, _ = make_safe(command, accountant, flags)
-    except InputError as error:
-        found.errors.append(str(error))
-        return found
-    found.errors += filter(None, [budget.too_little()])
-    if excess := budget.too_much():
-        risk = " On unified memory that can freeze the host, with no log." if machine.unified else ""
-        found.warnings.append(f"This command is unsafe. {excess}{risk}")
-    elif safe.flags != command.flags:
-        found.warnings.append("This command sets no memory cap, and newer vLLM then takes all that is free.")
-    if safe.flags != command.flags or problems:
-        found.safer = replace(safe, env={name: safe.env[name] for name in (*given.written.env, "MAX_JOBS")})
-    if (after := accountant.budget(safe)) and after.too_much():
-        found.warnings.append("No memory cap leaves the full margin. Use a smaller model or a shorter context.")
-    if safe.env["MAX_JOBS"] != command.env.get("MAX_JOBS") and machine.gpus:
-        found.remarks.append(
-            f"Set MAX_JOBS={safe.env['MAX_JOBS']}: otherwise kernel compilation can start twenty jobs of 3 to 8 GiB."
-        )
+    token = hub_token(given.command, given.secrets)
+    shape = _shape(command, token, found, here=not described) if options.command else None
+    if not described:
+        found.add(check_machine(machine, command if options.command else None, shape))
+    if options.command:
+        usable = _without_faults(command, flags, shape, machine, found)
+        # Another machine's vLLM is not known to be like this one's.
+        accountant = Accountant(machine, floor, shape, takes_what_is_free(flags) and not described)
+        safe = _budget(usable, accountant, flags, found)
+        if safe and safe.flags != command.flags:
+            kept = (*given.written.env, COMPILERS)
+            found.safer = replace(safe, env={name: safe.env[name] for name in kept if name in safe.env})
     return found
 
 
 def _installation(
-    command: ServeCommand, options: Options, found: Diagnosis, tell: Callable[[str], None]
+    command: ServeCommand, options: Options, found: Diagnosis, tell: Callable[[str], None], *, here: bool
 ) -> Installation | None:
     try:
-        return inspect_installation(command, tell)
+        installation = inspect_installation(command, tell)
     except InputError as error:
         if options.vllm:
             raise
-        remedy = "" if command.container else "; --vllm names one"
-        found.remarks.append(f"{error.message} So only flags that are known to be dead are caught{remedy}.")
+        if here:
+            found.add([Check("Engine", "not usable", str(error))])
+        found.remarks.append(f"{'' if here else error.message + ' '}Only flags that are known to be dead are caught.")
         return None
+    where = command.container.image if command.container else installation.executable
+    found.checks.append(("Engine", f"vLLM {installation.version} ({where})"))
+    return installation
 
 
 def _shape(command: ServeCommand, token: str | None, found: Diagnosis, *, here: bool) -> ModelShape | None:
     cause = f"The size of {command.model} cannot be read."
     try:
-        if shape := read_model(command, token):
-            return shape
+        shape = read_model(command, token)
     except InputError as error:
         if here:
             found.warnings.append(str(error))
             return None
-        cause = error.message
-    found.remarks.append(f"{cause} Only the memory cap is budgeted; a folder with its config.json gives the rest.")
-    return None
+        shape, cause = None, error.message
+    if not shape:
+        found.unknowns.append(f"{cause} Only the memory cap is budgeted; a folder with its config.json gives the rest.")
+    elif shape.unknown:
+        found.unknowns.append(f"autotune does not know {shape.unknown}, so the cache's size is a guess.")
+    if shape and speculates(command):
+        found.remarks.append("The drafter's weights and cache are not counted.")
+    return shape
 
 
-def _rows(budget: Budget, command: ServeCommand, shape: ModelShape | None) -> list[tuple[str, str]]:
-    rows = [("Engine", f"{format_size(budget.engine)} of {budget.pool}, by its memory cap")]
-    if shape and budget.weights is not None and budget.cache is not None:
-        cache, context = max(budget.cache, 0), context_length(command, shape)
-        each = f"{shape.token_bytes(command):,} bytes a token"
-        each += f" and {format_size(shape.state_bytes)} a sequence" if shape.state_bytes else ""
-        if context and budget.one_request:
-            each += f": {cache // budget.one_request:,} requests of the full {context:,} tokens at once"
+def _without_faults(
+    command: ServeCommand, flags: Catalogue | None, shape: ModelShape | None, machine: Machine, found: Diagnosis
+) -> ServeCommand:
+    problems = {flag.subject: problem for flag in command.flags if (problem := problem_with(flag, flags))}
+    command = command.without(*problems)
+    faults = [*problems.values(), why_untunable(command, shape), why_invalid(command, shape, machine.gpu_count)]
+    found.errors += [str(fault) for fault in faults if fault]
+    found.warnings += filter(None, [beyond_this_host(command, machine.gpu_count)])
+    return command
+
+
+def _budget(
+    command: ServeCommand, accountant: Accountant, flags: Catalogue | None, found: Diagnosis
+) -> ServeCommand | None:
+    """Returns the nearest safe command, if there is one."""
+    machine = accountant.machine
+    if not (budget := accountant.budget(command)):
+        found.unknowns.append("The GPU's memory cannot be read, so nothing is budgeted. Try --machine gpu:24GiB.")
+        return command
+    found.budget += _rows(budget, command, accountant.shape)
+    try:
+        safe, _ = make_safe(command, accountant, flags)
+    except InputError as error:
+        found.errors.append(str(error))
+        return None
+    if shortage := budget.too_little():
+        found.errors.append(f"{shortage} Allow more memory, or lower --max-model-len.")
+    elif doubt := budget.tight():
+        found.warnings.append(f"vLLM may not start. {doubt} Lower --max-model-len or the batch limits.")
+    found.warnings += _dangers(command, safe, budget, accountant)
+    if safe.env[COMPILERS] != command.env.get(COMPILERS) and machine.gpus:
+        found.remarks.append(
+            f"Set MAX_JOBS={safe.env[COMPILERS]}: otherwise kernel compilation can start twenty jobs of 3 to 8 GiB."
+        )
+    return safe
+
+
+def _dangers(command: ServeCommand, safe: ServeCommand, budget: Budget, accountant: Accountant) -> list[str]:
+    dangers = []
+    if excess := budget.too_much():
+        risk = " On unified memory that can freeze the host, with no log." if accountant.machine.unified else ""
+        dangers.append(f"This command is unsafe. {excess}{risk}")
+    elif accountant.share_that_is_free(command):
+        dangers.append(
+            "Even with a cache of fixed size, vLLM starts only if its share of the memory is free. It is not."
+        )
+    elif safe.flags != command.flags:
+        dangers.append("This command sets no memory cap, and newer vLLM then takes all that is free.")
+    if budget.fixed_cache is not None and not budget.needs:
+        dangers.append(
+            f"This command may be unsafe: weights of unknown size come on top of its {format_size(budget.engine)} of "
+            "KV cache. --gpu-memory-utilization instead would cap the two together."
+        )
+    if (after := accountant.budget(safe)) and after.too_much():
+        dangers.append("No memory cap leaves the full margin. Use a smaller model or a shorter context.")
+    return dangers
+
+
+def _rows(budget: Budget, command: ServeCommand, shape: ModelShape | None) -> Rows:
+    needs = budget.needs
+    whole = needs or budget.fixed_cache is None
+    rows = [
+        (
+            "Engine",
+            f"{format_size(budget.engine)} of {budget.pool}, {'by its memory cap' if whole else 'and the weights'}",
+        )
+    ]
+    if shape and needs and budget.cache is not None:
+        size, context, cache = max(budget.cache, 0), context_length(command, shape), KvCache(shape, command)
+        each = f"{cache.token_bytes:,} bytes a token"
+        each += f" and {format_size(cache.sequence_bytes)} a sequence" if cache.sequence_bytes else ""
+        if context and needs.one_request:
+            each += f": {size // needs.one_request:,} requests of the full {context:,} tokens at once"
         rows += [
-            ("  weights", format_size(budget.weights)),
-            ("  activations", format_size(budget.activations)),
-            ("  KV cache", f"{format_size(cache)}, at {each}"),
+            ("  weights", format_size(needs.weights) + ("" if needs.surely_weights else ", by an estimate")),
+            ("  overheads", f"{format_size(needs.activations + needs.fixed)}, for activations and the like"),
+            ("  KV cache", f"{format_size(size)}, at {each}"),
         ]
     if budget.margin:
         rows.append(("Margin", f"{format_size(budget.margin)}, for start-up and the server's other processes"))
     spare = budget.room - budget.need
-    verdict = f"{format_size(spare)} to spare" if spare >= 0 else f"{format_size(-spare)} too much"
-    return [
-        *rows,
-        ("Total", f"{format_size(budget.need)} against room for {format_size(budget.room)}: {verdict}"),
-    ]
+    left = "to spare" if whole else "for the weights"
+    verdict = f"{format_size(spare)} {left}" if spare >= 0 else f"{format_size(-spare)} too much"
+    return [*rows, ("Total", f"{format_size(budget.need)} against room for {format_size(budget.room)}: {verdict}")]

@@ -10,12 +10,19 @@ from pathlib import Path
 
 from autotune.core.confirmation import DEFAULT_ROUNDS
 from autotune.core.objective import Objective, parse_drift
-from autotune.core.spec import Spec, WorkloadFacts
+from autotune.core.spec import DEFAULT_START_S, Spec, WorkloadFacts
 from autotune.engine.command import ServeCommand, is_variable, to_number
 from autotune.engine.installation import Installation
-from autotune.engine.model import ModelShape
+from autotune.engine.memory import takes_what_is_free
 from autotune.engine.presets import parse_presets
-from autotune.engine.rules import PARALLEL_SIZES, context_length, lossy_changes, why_invalid
+from autotune.engine.rules import (
+    PARALLEL_SIZES,
+    beyond_this_host,
+    context_length,
+    lossy_changes,
+    why_invalid,
+    why_untunable,
+)
 from autotune.engine.secrets import Secrets, complete_secrets, hub_token
 from autotune.engine.space import Space, parse_space
 from autotune.errors import InputError
@@ -50,7 +57,10 @@ class Intake:
         return self.placement.found
 
     def accountant(self) -> Accountant:
-        return Accountant(self.placement.machine(), self.spec.floor, self.found.shape)
+        found = self.found
+        return Accountant(
+            self.placement.machine(), self.spec.floor, found.shape, takes_what_is_free(found.installation.flags)
+        )
 
 
 @contextlib.contextmanager
@@ -75,6 +85,8 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     budget_s = None if options.budget is None else parse_duration(str(options.budget), "--budget")
     stall = DEFAULT_STALL_S if options.stall_timeout is None else options.stall_timeout
     stall_s = parse_duration(str(stall), "--stall-timeout")
+    start = DEFAULT_START_S if options.start_timeout is None else options.start_timeout
+    start_s = parse_duration(str(start), "--start-timeout")
     given = read_given(options, None if own_command else study_file, workload.model)
     secrets = complete_secrets(given.command, given.secrets)
 
@@ -89,9 +101,11 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     command, installation, machine, shape = found.command, found.installation, found.machine, found.shape
     _check_space(parse_space(options.tune or (), installation.flags), command, installation, options, listener)
     floor = machine.floor(None if options.memory_floor is None else str(options.memory_floor))
+    if problem := why_untunable(command, shape):
+        raise problem
     if reason := why_invalid(command, shape, machine.gpu_count):
         raise InputError(f"vLLM would refuse this command. {reason}", "Correct the command.")
-    for warning in (*found.warnings, *given.warnings, *_cautions(command, shape, workload)):
+    for warning in (*found.warnings, *given.warnings, *_cautions(found, workload)):
         listener.warn(warning)
 
     spec = Spec(
@@ -124,6 +138,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         objective=objective,
         floor=floor,
         stall_timeout=stall_s,
+        start_timeout=start_s,
         rounds=DEFAULT_ROUNDS if options.confirm is None else options.confirm,
         second_look=options.confirm is None,
         trials=options.trials,
@@ -158,8 +173,9 @@ def _check_space(
             listener.warn(f"This vLLM does not list {name}, so tuning it may change nothing.{near}")
 
 
-def _cautions(command: ServeCommand, shape: ModelShape | None, workload: Workload) -> list[str]:
-    cautions = []
+def _cautions(found: Survey, workload: Workload) -> list[str]:
+    command, shape = found.command, found.shape
+    cautions = list(filter(None, [beyond_this_host(command, found.machine.gpu_count)]))
     if workload.skipped:
         first = workload.skipped[0]
         cautions.append(

@@ -63,6 +63,7 @@ class Options:
 
     memory_floor: str | int | None = None
     stall_timeout: str | float | None = None
+    start_timeout: str | float | None = None
     unified_memory: bool | None = None
     gpus: str | int | Sequence[int | str] | None = None
     parallel: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -12,6 +12,7 @@ from functools import partial
 from autotune.core.study import Activity, Entry, Study
 from autotune.engine.flags import Catalogue
 from autotune.engine.secrets import complete_secrets
+from autotune.engine.shape import is_harmony
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.guarded import boot_id, end_leftovers
 from autotune.planner.planner import Planner
@@ -65,6 +66,8 @@ class Run:
         listener.opened(
             study, Opening(self.store, self._planner, names, *presets.foreseen(study.spec, site, intake.workload))
         )
+        if study.work is None and (budget := accountant.budget(study.spec.baseline)) and (doubt := budget.tight()):
+            listener.warn(f"The baseline may not start. {doubt} That is an estimate, so it is tried.")
         if not intake.placement.remote and (others := other_studies()):
             listener.warn(
                 f"Another study or guard runs on this machine (process {', '.join(map(str, others))}). The two slow "
@@ -81,6 +84,7 @@ class Run:
             log_path=self.store.log_path,
             with_presets=partial(presets.widened, self._planner.site, workload),
             now=time.time,
+            harmony=shape.harmony if (shape := self._accountant.shape) else is_harmony(study.spec.baseline.model),
             launch_numbers=itertools.count(len(study.launches)),
         )
         pool = Pool(placement.workers, context, placement.substitute, self._listener.activity)

@@ -21,6 +21,11 @@ def parse(text):
         ("docker run --entrypoint vllm img serve m --max-num-seqs 4", None),
         ("docker run --entrypoint= img vllm serve m --max-num-seqs 4", None),
         ("docker container run img --model m --max-num-seqs 4", "docker run img m --max-num-seqs 4"),
+        ("docker run img bash -c 'vllm serve m --max-num-seqs 4'", "docker run img vllm serve m --max-num-seqs 4"),
+        (
+            "docker run -e N=4 --entrypoint /bin/sh img -c 'A=1 exec vllm serve m --max-num-seqs $N'",
+            "docker run --entrypoint vllm -e N=4 -e A=1 img serve m --max-num-seqs 4",
+        ),
         ("docker run -itp80:80 img m --max-num-seqs 4", "docker run -i -t -p80:80 img m --max-num-seqs 4"),
         (
             "docker run --entrypoint python3 img -m vllm.entrypoints.openai.api_server --model m --max-num-seqs 4",
@@ -39,11 +44,13 @@ def test_each_way_to_start_vllm_is_read_and_written_back(pasted, written):
     ("pasted", "said"),
     [
         ("sudo docker run img m", "docker group"),
-        ("docker compose up", "docker run"),
+        ("docker ps", "docker run"),
         ("docker run --gpus all", "names no image"),
         ("docker run img", "names no model"),
         ("docker run -gpus all img m", "no option -g"),
-        ("docker run img bash -c 'vllm serve m'", "through a shell"),
+        ("docker run img bash /start.sh", "through a shell"),
+        ("docker run img bash -c 'pip install x && vllm serve m'", "`&&`"),
+        ("docker run img bash -c 'vllm serve $HOSTNAME'", "needs the variable HOSTNAME"),
         ("docker run --network container:other img m", "no network of its own"),
         ("docker run --env-file missing.env img m", "missing.env"),
         ("docker run img m --config /etc/serve.yaml", "inside the container"),
@@ -107,3 +114,22 @@ def test_gpus_are_known_by_the_hosts_numbers(options, visible):
     command = parse(f"docker run {options} img m")
     assert visible_devices(command) == visible
     assert visible_devices(on_devices(command, "7")) == "7"
+
+
+@pytest.mark.parametrize(
+    ("options", "narrowed"),
+    [
+        ("--gpus device=1", """--gpus '"device=2,3"'"""),
+        ("--device nvidia.com/gpu=1", "--device nvidia.com/gpu=2 --device nvidia.com/gpu=3"),
+        ("--runtime nvidia -e NVIDIA_VISIBLE_DEVICES=1", "--runtime nvidia -e NVIDIA_VISIBLE_DEVICES=2,3"),
+        ("--gpus all", "--gpus all -e CUDA_VISIBLE_DEVICES=2,3 -e CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+    ],
+)
+def test_a_container_that_is_kept_to_some_gpus_is_never_given_all(options, narrowed):
+    assert on_devices(parse(f"docker run {options} img m"), "2,3").shell() == f"docker run {narrowed} img m"
+
+
+def test_chosen_gpus_have_nvmls_numbers_and_no_list_of_rocms_disagrees():
+    command = parse("HIP_VISIBLE_DEVICES=1 vllm serve m")
+    assert visible_devices(command) == "1"
+    assert on_devices(command, "0").env == {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

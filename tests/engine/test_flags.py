@@ -16,9 +16,10 @@ from autotune.engine.installation import (
     inspect_installation,
     tool_path,
 )
-from autotune.engine.model import shape_from_config
 from autotune.engine.parse import parse_command
 from autotune.engine.rules import why_invalid
+from autotune.engine.shape import shape_from_config
+from autotune.engine.spelling import spelt_out
 from autotune.errors import InputError
 
 HELP = """\
@@ -34,6 +35,7 @@ options:
   --tool-call-parser {hermes,mistral} or name registered in --tool-parser-plugin
   --enforce-eager, --no-enforce-eager
   --enable-prefix-caching, --disable-prefix-caching
+  --disable-custom-all-reduce, --enable-custom-all-reduce
   --tensor-parallel-size, -tp TENSOR_PARALLEL_SIZE
   --max-num-seqs MAX_NUM_SEQS
   --max-model-len MAX_MODEL_LEN
@@ -45,7 +47,8 @@ options:
 
 def problems(flags, catalogue=HELP):
     command = parse_command(f"vllm serve m {flags}")[0]
-    return [str(problem) for problem in problems_in(command, catalogue and parse_help(catalogue))]
+    flags = catalogue and parse_help(catalogue)
+    return [str(problem) for problem in problems_in(spelt_out(command, flags or ()), flags)]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,8 @@ def problems(flags, catalogue=HELP):
         "--port 8000 --headless --api-key a b --hf-token -tp 2",
         "--no-enforce-eager --no-enable-prefix-caching",
         "--moe-backend DEEP-GEMM",
+        "--no-disable-custom-all-reduce",
+        "--gpu-mem 0.5 --tool-call-p hermes",
         "--tool-call-parser from_my_plugin",
         "--limit-mm-per-prompt.image 0",
         "--max-model-len 32K --max-model-len auto --max-model-len -1",
@@ -72,7 +77,8 @@ def test_flags_that_the_engine_takes_pass(flags):
         ("--max_long_partial_prefills=2", "--long-prefill-token-threshold"),
         ("--num-scheduler-steps 8", "--async-scheduling"),
         ("--max-nmu-seqs 8", "Did you mean --max-num-seqs?"),
-        ("--gpu-mem 0.5", "Did you mean --gpu-memory-utilization?"),
+        ("--limit-mm-per-prompt image=4", "takes JSON"),
+        ("--no-disable-prefix-caching", "has no flag"),
         ("--only-in-prose", "has no flag"),
         ("--enforce-eager true", "takes no value"),
         ("--port", "needs a value"),

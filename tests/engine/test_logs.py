@@ -4,7 +4,8 @@ import pytest
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.endpoint import Counters, parse_metrics
-from autotune.engine.logs import Bound, Facts, explain, read_facts
+from autotune.engine.failures import explain
+from autotune.engine.logs import Bound, Facts, phase_in, read_facts
 from autotune.units import GIB
 
 COMMAND = ServeCommand("org/model").with_settings({"gpu-memory-utilization": 0.9})
@@ -63,6 +64,11 @@ def test_the_cause_is_one_sentence_from_before_the_wrapper(error, kind, words):
             Bound("max-num-batched-tokens", low=2096),
         ),
         (
+            "ValueError: Chunked MM input disabled but max_tokens_per_mm_item (2496) is larger than "
+            "max_num_batched_tokens (2048).",
+            Bound("max-num-batched-tokens", low=2496),
+        ),
+        (
             "ValueError: Free memory on startup is less than desired GPU memory utilization (0.9, 71 GiB).",
             Bound("gpu-memory-utilization", high=0.9 - 1e-6),
         ),
@@ -108,3 +114,66 @@ def test_metrics_are_summed_over_engines_except_kv_use():
     page += 'vllm:num_requests_waiting_by_reason{reason="capacity"} 9\n'
     assert parse_metrics(page) == Counters(preemptions=5, kv_use=0.5)
     assert parse_metrics("python_gc_objects 3\n") is None
+
+
+WRAPPER = "(APIServer pid=10) RuntimeError: Engine core initialization failed. See root cause above."
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        ("RuntimeError: Triton Error [CUDA]: out of memory", "GPU memory"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "GPU memory"),
+        ("RuntimeError: NCCL error: unhandled cuda error\nCuda failure 2 'out of memory'", "GPU memory"),
+        ("RuntimeError: cuMemCreate failed: CUDA_ERROR_OUT_OF_MEMORY", "GPU memory"),
+        ("torch.AcceleratorError: HIP error: hipErrorOutOfMemory", "GPU memory"),
+        ("ValueError: Free memory on device cuda:1 is less than desired GPU memory utilization (0.95)", "GPU memory"),
+        (f"{WRAPPER} Failed core proc(s): {{'EngineCore': -9}}", "host memory"),
+        ("Worker proc VllmWorker-1 died unexpectedly (exit code: -9)\nRuntimeError: cancelled", "host memory"),
+        ("RuntimeError: Ninja build failed. Ninja output:\nFAILED: [code=137] a.cuda.o\nKilled", "host memory"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "host memory"),
+        ("ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.", "host memory"),
+        ("ValueError: no such kernel\nWorker proc VllmWorker-1 died unexpectedly (exit code: -9)", "other"),
+        ("WARNING 01-02 03:04:05 [a.py:1] A tactic ran out of memory, and is skipped\nValueError: no kernel", "other"),
+        ('  File "a.py", line 1, in f\n    if "out of memory" in str(error):\nValueError: no kernel', "other"),
+    ],
+)
+def test_every_way_of_dying_for_memory_is_classed_as_that_and_nothing_else_is(lines, kind):
+    log = "".join(f"(EngineCore pid=20) ERROR 01-02 03:04:05 [core.py:1] {line}\n" for line in lines.split("\n"))
+    assert explain(log + WRAPPER, COMMAND, 1).kind == kind
+
+
+def test_a_killed_compiler_bounds_their_number():
+    failure = explain("FAILED: [code=137] a.o\n", COMMAND.with_env({"MAX_JOBS": "8"}), 1)
+    assert (failure.bound, "MAX_JOBS" in failure.cause) == (Bound("MAX_JOBS", high=7), True)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["(VllmWorker rank=1 pid=31) ", "(RayWorkerWrapper pid=31, ip=10.0.0.2) ", "[rank1]: "]
+)
+def test_a_workers_error_is_named_whatever_its_prefix(prefix):
+    assert (
+        "ValueError: it does not divide."
+        in explain(f"{prefix}ValueError: it does not divide\n{WRAPPER}", COMMAND, 1).cause
+    )
+
+
+@pytest.mark.parametrize(("stated", "tokens"), [("60,000", 235_000), ("234,816", 234_816)])
+def test_the_concurrency_corrects_an_older_engines_count_of_tokens(stated, tokens):
+    log = f"GPU KV cache size: {stated} tokens\nMaximum concurrency for 100,000 tokens per request: 2.35x\n"
+    assert read_facts(log).kv_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("lines", "from_hub", "phase"),
+    [
+        ("Initializing a V1 LLM engine", True, None),
+        ("Starting to load model org/model...", True, "downloading weights"),
+        ("Starting to load model /m...", False, "loading weights"),
+        ("Loading safetensors checkpoint shards:  25% Completed", True, "loading weights"),
+        ("Loading weights took 9 seconds\nModel loading took 15 GiB", True, "compiling and profiling"),
+        ("Capturing CUDA graphs (decode, FULL):  3%", True, "capturing CUDA graphs"),
+    ],
+)
+def test_the_phase_of_a_start_up(lines, from_hub, phase):
+    assert phase_in(lines, from_hub) == phase

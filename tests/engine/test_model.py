@@ -11,7 +11,9 @@ from models import HYBRID_BYTES, MOE_BYTES, QWEN_HYBRID, QWEN_MOE, model_folder
 
 from autotune.engine import model
 from autotune.engine.command import ServeCommand
-from autotune.engine.model import read_model, shape_from_config
+from autotune.engine.kv_cache import KvCache
+from autotune.engine.model import read_model
+from autotune.engine.shape import shape_from_config
 from autotune.errors import InputError
 from autotune.units import GIB, MIB
 
@@ -20,17 +22,17 @@ PLAIN = ServeCommand("m")
 
 def test_qwen3_5_27b(tmp_path):
     shape = read_model(ServeCommand(model_folder(tmp_path, QWEN_HYBRID, HYBRID_BYTES)))
-    assert shape.token_bytes(PLAIN) == 65_536
-    assert round(shape.state_bytes / MIB, 1) == 146.8
+    assert KvCache(shape, PLAIN).token_bytes == 65_536
+    assert round(KvCache(shape, PLAIN).sequence_bytes / MIB, 1) == 146.8
     assert (shape.weight_bytes(PLAIN), shape.context) == (HYBRID_BYTES, 262_144)
 
 
 def test_qwen3_30b_a3b_from_its_config_alone(tmp_path):
     shape = read_model(ServeCommand(model_folder(tmp_path, QWEN_MOE)))
-    assert (shape.token_bytes(PLAIN), shape.state_bytes) == (98_304, 0)
+    assert (KvCache(shape, PLAIN).token_bytes, KvCache(shape, PLAIN).sequence_bytes) == (98_304, 0)
     assert shape.weight_bytes(PLAIN) == pytest.approx(MOE_BYTES, rel=0.01)
     # A published log shows 35.91 GiB holding 392,176 tokens.
-    assert 35.91 * GIB / shape.token_bytes(PLAIN) == pytest.approx(392_176, rel=0.001)
+    assert 35.91 * GIB / KvCache(shape, PLAIN).token_bytes == pytest.approx(392_176, rel=0.001)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_qwen3_30b_a3b_from_its_config_alone(tmp_path):
 )
 def test_precision_scales_the_sizes(settings, weights, token):
     shape, command = shape_from_config(QWEN_MOE, MOE_BYTES), PLAIN.with_settings(settings)
-    assert (shape.weight_bytes(command), shape.token_bytes(command)) == (weights * MOE_BYTES, token * 98_304)
+    assert (shape.weight_bytes(command), KvCache(shape, command).token_bytes) == (weights * MOE_BYTES, token * 98_304)
 
 
 def test_quantized_weights_keep_their_size():
@@ -61,7 +63,7 @@ def test_quantized_weights_keep_their_size():
     ],
 )
 def test_only_layers_that_see_the_whole_context_grow_with_it(more, token):
-    assert shape_from_config(QWEN_MOE | more, None).token_bytes(PLAIN) == token
+    assert KvCache(shape_from_config(QWEN_MOE | more, None), PLAIN).token_bytes == token
 
 
 @pytest.mark.parametrize("config", [{}, {"text_config": "x"}, QWEN_MOE | {"hidden_size": None}])
@@ -100,7 +102,8 @@ class Hub(BaseHTTPRequestHandler):
         if repo == "silent":
             self.server.over.wait()
         error = {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(repo, revision != "main" and "RevisionNotFound")
-        body = json.dumps(files[name]).encode()
+        error = error or (name not in files and "EntryNotFound")
+        body = json.dumps(files.get(name)).encode()
         self.send_response(404 if error else 200)
         headers = {"X-Error-Code": error} if error else {"ETag": f'"{len(body)}"', "X-Repo-Commit": "a" * 40}
         for header in (headers | {"Content-Length": len(body)}).items():
@@ -132,7 +135,7 @@ def hub(tmp_path, monkeypatch):
 def test_the_hub_gives_the_size_without_the_weights_and_then_the_cache_does(hub):
     command = ServeCommand("org/model", env=hub.env)
     assert read_model(command).stored_bytes == 123
-    assert hub.asked == {"config.json", "model.safetensors.index.json"}
+    assert hub.asked == {"config.json", "model.safetensors.index.json", "hf_quant_config.json"}
     hub.asked.clear()
     assert (read_model(command).stored_bytes, hub.asked) == (123, set())
 

@@ -65,10 +65,32 @@ def test_numbers_are_read_as_vllm_reads_them(text, number):
         "vllm\u00a0serve m\t--port 1",
         "python -m vllm.entrypoints.openai.api_server --model m --port 1",
         "python3 -m vllm.entrypoints.cli.main serve m --port 1",
+        "python -u -X faulthandler -m vllm.entrypoints.openai.api_server --model m --port 1",
+        "nohup vllm serve m --port 1 > serve.log 2>&1 &\n",
+        "vllm serve m --port 1 &>> 'my log' < /dev/null",
+        "vllm serve m --port 1 2>&1 | tee -a log",
+        'vllm serve ${AUTOTUNE_UNSET:-m} --port "${AUTOTUNE_UNSET-${AUTOTUNE_ALSO_UNSET:=1}}" ${AUTOTUNE_UNSET:-}',
+        "vllm serve m ${AUTOTUNE_UNSET:---port 1} ${AUTOTUNE_UNSET:+--seed 2}",
+        "export NAME=m && PORT=1; vllm serve $NAME --port $PORT",
+        "bash -lc 'exec vllm serve m --port 1'",
     ],
 )
 def test_ways_to_write_one_command(text):
     assert parsed(text).argv == ["vllm", "serve", "m", "--port", "1"]
+
+
+@pytest.mark.parametrize(
+    ("written", "whole"),
+    [
+        ("--kv-cache-memory=20", "--kv-cache-memory-bytes 20"),
+        ("--gpu_memory_util 0.5", "--gpu-memory-utilization 0.5"),
+        ("--limit-mm.image 0", "--limit-mm-per-prompt.image 0"),
+        ("--api-k hunter2", "--api-key hunter2"),
+        ("--max-num 4", "--max-num 4"),
+    ],
+)
+def test_the_start_of_a_name_stands_for_the_whole_if_it_is_unique(written, whole):
+    assert parsed(f"vllm serve m {written}").shell() == f"vllm serve m {whole}"
 
 
 def test_variables_before_the_command_and_its_executable_are_kept():
@@ -114,8 +136,16 @@ def test_any_text_is_a_command_or_a_refusal(parts):
         ("uv run vllm serve m", "--vllm"),
         ("vllm serve m n", "stray word"),
         ("vllm serve m --a 'b", "never closed"),
-        ("vllm serve m --served-model-name a &", "`&`"),
-        ("vllm serve m --served-model-name a > log", "`>`"),
+        ("vllm serve m & curl x", "`&`"),
+        ("vllm serve m | grep a", "`|`"),
+        ("vllm serve m --api-key <KEY> --port 1", "`<`"),
+        ("pip install x && vllm serve m", "`&&`"),
+        ('vllm serve m --seed "$(date)"', "`$(`"),
+        ("vllm serve m --seed ${SEED:-`date`}", "```"),
+        ("vllm serve ${MODEL%/}", "`${MODEL...`"),
+        ("vllm serve $1", "`$1...`"),
+        ("vllm serve m --port ${AUTOTUNE_UNSET:?give a port}", "Export AUTOTUNE_UNSET"),
+        ("bash serve.sh", "shell script"),
         ("vllm serve m --seed $(date)", "`$(`"),
         ("vllm serve m --port $AUTOTUNE_UNSET", "Export AUTOTUNE_UNSET"),
         ("vllm serve m --served-model-name a \u2014port 1", "Write --port"),

@@ -11,17 +11,18 @@ from made_up import SITE, made_up_study
 
 from autotune.engine.command import UNSET
 from autotune.engine.flags import parse_help
-from autotune.engine.model import ModelShape
+from autotune.engine.layers import Attention, Recurrent
 from autotune.engine.parse import parse_command
 from autotune.engine.presets import PRESETS, offered
+from autotune.engine.shape import ModelShape
 from autotune.guard.budget import Accountant
 from autotune.guard.machine import described_machine
 from autotune.tuner.presets import situation_of
 from autotune.units import GIB
 
 FLAGS = parse_help(build_parser([]).format_help())
-SHAPE = ModelShape(16 * GIB, 2, 73728, 0, 32, 4096, 8192)
-HYBRID = replace(SHAPE, hybrid=True)
+SHAPE = ModelShape(stored_bytes=16 * GIB, layers=((Attention(8, 256), 36),), heads=32, hidden=4096, context=8192)
+HYBRID = replace(SHAPE, layers=((Attention(8, 256), 9), (Recurrent(2**20), 27)))
 
 
 def offers(flags="", machine="h100", shape=SHAPE, catalogue=FLAGS, **changes):

@@ -1,28 +1,22 @@
-"""The memory budget, and `autotune doctor`."""
+"""The memory budget."""
 
-import shlex
 from dataclasses import replace
 
 import pytest
-from fake_vllm import EXECUTABLE
 from inprocess import invoke, study
-from models import HYBRID_BYTES, MOE_BYTES, QWEN_HYBRID, QWEN_MOE, model_folder
+from models import DENSE, HYBRID_BYTES, MOE_BYTES, QWEN_HYBRID, QWEN_MOE
 
-from autotune.engine.model import shape_from_config
+from autotune.engine.memory import KV_BYTES, SHARE
 from autotune.engine.parse import parse_command
+from autotune.engine.shape import shape_from_config
 from autotune.errors import InputError
-from autotune.guard.budget import KV_BYTES, SHARE, Accountant
+from autotune.guard.budget import Accountant
 from autotune.guard.gpu import Gpu
 from autotune.guard.machine import described_machine
 from autotune.tuner.baseline import make_safe
 from autotune.units import GIB
 
 HYBRID, MOE = shape_from_config(QWEN_HYBRID, HYBRID_BYTES), shape_from_config(QWEN_MOE, MOE_BYTES)
-# The flags of a command that froze a DGX Spark.
-INCIDENT = (
-    "--served-model-name qwen3.5 --host 0.0.0.0 --port 8000 --gpu-memory-utilization 0.90 "
-    "--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0 --max-model-len 32768 --async-scheduling"
-)
 
 
 def serve(flags=""):
@@ -53,12 +47,12 @@ def test_a_safe_command_is_left_alone(machine, flags):
 
 def test_a_gpu_that_is_partly_taken_lowers_the_share():
     busy = accountant("h100", gpus=(Gpu("H100", 80 * GIB, 65 * GIB),))
-    assert make_safe(serve(), busy, None)[0].get(SHARE) == 0.8
+    assert make_safe(serve(), busy, None)[0].get(SHARE) == 0.75
 
 
 @pytest.mark.parametrize("machine", ["unified:48GiB", "gpu:24GiB"])
 def test_a_model_that_cannot_fit_is_refused_with_the_figures(machine):
-    with pytest.raises(InputError, match=r"need 52\.2 GiB"):
+    with pytest.raises(InputError, match=r"need 52\.4 GiB"):
         make_safe(serve(), accountant(machine), None)
 
 
@@ -80,7 +74,7 @@ def test_a_command_that_no_cap_makes_safe_is_not_called_safe(flags):
     ],
 )
 def test_weights_count_where_they_are_held(machine, shape, flags, share):
-    assert accountant(machine, shape).budget(serve(flags)).weights == pytest.approx(shape.stored_bytes * share)
+    assert accountant(machine, shape).budget(serve(flags)).needs.weights == pytest.approx(shape.stored_bytes * share)
 
 
 def test_candidates_that_cannot_fit_are_ruled_out():
@@ -100,7 +94,7 @@ def test_a_retreat_halves_the_cache():
 
 def test_compiler_jobs_follow_the_free_memory_and_never_exceed_the_users():
     spark = accountant()
-    assert [spark.compiler_jobs(serve(f"--{SHARE} {share}")) for share in (0.5, 0.8)] == [6, 1]
+    assert [spark.compiler_jobs(serve(f"--{SHARE} {share}")) for share in (0.5, 0.8)] == [7, 3]
     assert spark.compiler_jobs(serve(f"--{SHARE} 0.5").with_env({"MAX_JOBS": "2"})) == 2
     assert spark.compiler_jobs(serve(f"--{SHARE} 0.5").with_env({"MAX_JOBS": "64"})) == 6
 
@@ -115,48 +109,20 @@ def test_where_memory_is_host_ram_every_launch_and_the_export_have_a_cap(project
     assert f"MAX_JOBS={launch['env']['MAX_JOBS']} " in exported
 
 
-def doctor(project, options, command, status=0):
-    return invoke(project, "doctor", "--vllm", EXECUTABLE, *options.split(), "--", *shlex.split(command), status=status)
+def test_a_launch_that_started_overrules_our_sizes():
+    h100, baseline = accountant("h100"), serve("--kv-cache-memory-bytes 1G")
+    candidate = baseline.with_settings({"max-num-seqs": 8})
+    assert "one request of the full context" in h100.why_not(candidate, baseline)
+    assert h100.why_not(candidate, baseline, started=[baseline]) is None
 
 
-@pytest.mark.parametrize("model_is_here", [True, False])
-def test_doctor_warns_of_the_incident_and_offers_a_command_that_it_then_accepts(project, model_is_here):
-    model = project.folder / "Qwen3.5-27B"
-    if model_is_here:
-        model_folder(model, QWEN_HYBRID, HYBRID_BYTES)
-    text = doctor(project, "--machine dgx-spark", f"vllm serve {model} {INCIDENT}").stdout
-    assert "Warning: This command is unsafe. It would take 109.5 GiB" in text
-    assert ("65,536 bytes a token and 147 MiB a sequence" in text) == model_is_here
-    safer = text.split("A safer command:")[1].split("A budget is")[0]
-    changes = parse_command(safer)[0].changes_from(parse_command(f"vllm serve m {INCIDENT}")[0])
-    assert changes == {SHARE: 0.8, "MAX_JOBS": 1}
-    assert "MAX_JOBS=1" in safer
-    assert "Nothing is wrong" in doctor(project, "--machine dgx-spark", safer.replace("\\\n", " ")).stdout
-    assert not project.events("launch")
+def test_a_cache_of_fixed_size_still_needs_the_share_to_be_free():
+    desktop = accountant("h100", shape_from_config(DENSE, 15 * GIB), gpus=(Gpu("RTX", 24 * GIB, 21 * GIB),))
+    safe, (change,) = make_safe(serve("--kv-cache-memory-bytes 4700M"), desktop, None)
+    assert (safe.get(SHARE), safe.get(KV_BYTES)) == (0.83, "4700M")
+    assert "its share of the memory is free" in change
 
 
-def test_doctor_lists_every_dead_flag_and_drops_them(project):
-    command = "vllm serve ./tiny --swap-space 4 --scheduler-delay-factor 1 --port 81"
-    text = doctor(project, "--machine h100", command, status=2).stdout
-    errors, safer = text.split("A safer command:")
-    assert errors.count("is dead") == 2
-    assert parse_command(safer.split("A budget is")[0])[0].argv[3:] == ["--port", "81"]
-
-
-def test_doctor_needs_no_engine(project):
-    text = invoke(project, "doctor", "--machine", "h100", "--", "absent-vllm", "serve", "./tiny").stdout
-    assert "only flags that are known to be dead" in text
-
-
-def test_doctor_does_not_approve_a_model_that_is_not_here(project):
-    text = doctor(project, "", "vllm serve ./absent --kv-cache-memory-bytes 64M").stdout
-    assert "Warning: The model ./absent does not exist." in text
-    assert "Nothing is wrong" not in text
-
-
-@pytest.mark.parametrize(
-    ("options", "command", "words"),
-    [("--machine a100", "vllm serve ./tiny", "dgx-spark"), ("", "", "no command")],
-)
-def test_doctor_refuses_bad_input(project, options, command, words):
-    assert words in doctor(project, options, command, status=2).stderr
+def test_an_engine_that_takes_what_is_free_needs_no_cap_on_a_busy_gpu():
+    busy = replace(accountant("h100", gpus=(Gpu("H100", 80 * GIB, 65 * GIB),)), takes_what_is_free=True)
+    assert make_safe(serve(), busy, None)[1] == []

@@ -147,6 +147,24 @@ def test_what_holds_up_the_next_launch(lowest, available, now, words):
     assert words in reason if words else reason is None
 
 
+def test_memory_that_a_desktop_took_is_no_reason_to_wait_while_the_launch_fits():
+    last, now = Footprint(GIB, GIB, (Gpu("G", 24 * GIB, 23 * GIB),)), (Gpu("G", 24 * GIB, 21 * GIB),)
+    assert obstacle(last, 0, GIB, now, share=0.85) is None
+    assert "21.0 GiB free" in obstacle(last, 0, GIB, now, share=0.9)
+
+
+@pytest.mark.parametrize(
+    ("targets", "unified"), [((0, 110501), True), ((0, 110501, 110000), False), ((0, 90402), False)]
+)
+def test_an_amd_apu_has_unified_memory(devices, monkeypatch, tmp_path, targets, unified):
+    for number, target in enumerate(targets):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/properties").write_text(f"simd_count 80\ngfx_target_version {target}\n")
+    monkeypatch.setattr("autotune.guard.machine._KFD", tmp_path)
+    monkeypatch.setattr("autotune.guard.machine.other_accelerator", lambda: "/dev/kfd")
+    assert this_machine("0.35.0+rocm72", None).unified is unified
+
+
 def test_settling_waits_for_a_hot_gpu_to_cool(devices):
     devices.append(GB10 | {"Temperature": 90})
     reasons = []

@@ -7,6 +7,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -89,7 +90,10 @@ def assert_prints_the_same(project, name, db):
     for verdict in (shown["verdict"], old["show"]["verdict"]):
         verdict["summary"] = verdict["summary"].replace("96% interval", "95% interval")
     assert within(old["show"], shown) == old["show"]
-    assert {format: printed("export", "--format", format) for format in pin.FORMATS} == old["exports"]
+    exports = {format: printed("export", "--format", format) for format in pin.FORMATS}
+    # The release's unit lacked a PATH.
+    exports["systemd"] = re.sub(r"Environment=PATH=.*\n", "", exports["systemd"])
+    assert exports == old["exports"]
     rows, old_rows = (
         list(csv.reader(io.StringIO(text))) for text in (autotune.open_study(db, name).to_csv(), old["csv"])
     )

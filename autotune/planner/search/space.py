@@ -93,8 +93,9 @@ class SearchSpace:
     def why_not(self, trial: Attempt) -> str | None:
         command, accountant, reason = trial.command, self.site.accountant, None
         if not trial.baseline:
+            started = (launch.command for launch in self.study.launches if launch.start_s)
             reason = why_invalid(command, accountant.shape, accountant.machine.gpu_count)
-            reason = reason or accountant.why_not(command, self.study.spec.baseline)
+            reason = reason or accountant.why_not(command, self.study.spec.baseline, started)
         return reason or ruled_out(self.study, command, trial.load)
 
     def pilot(self, trial: Attempt) -> tuple[Attempt, Attempt]:

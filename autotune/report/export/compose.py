@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from autotune.engine.command import Container, ServeCommand
-from autotune.engine.devices import visible_devices
+from autotune.engine.compose import LISTS, SINGLE, SWITCHES
+from autotune.engine.devices import VISIBLE, visible_devices
 from autotune.engine.installation import is_cpu_build
 from autotune.engine.rules import gpus_used
 from autotune.report.export.recommendation import Recommendation
@@ -21,29 +22,6 @@ _FILE_FLAGS = (
     *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
     *("tool-parser-plugin", "reasoning-parser-plugin", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"),
 )
-# Compose's names for the options of `run`.
-_LISTS = {
-    "publish": "ports",
-    "volume": "volumes",
-    "device": "devices",
-    "cap-add": "cap_add",
-    "label": "labels",
-    "security-opt": "security_opt",
-    "group-add": "group_add",
-    "add-host": "extra_hosts",
-    "tmpfs": "tmpfs",
-}
-_SINGLE = {
-    "name": "container_name",
-    "ipc": "ipc",
-    "shm-size": "shm_size",
-    "network": "network_mode",
-    "user": "user",
-    "workdir": "working_dir",
-    "runtime": "runtime",
-    "restart": "restart",
-    "memory": "mem_limit",
-}
 
 Service = dict[str, Any]
 
@@ -65,11 +43,11 @@ def _own_container(chosen: Recommendation, container: Container) -> tuple[Servic
     }
     for option in container.options:
         name, value = option.name, _word(command, option.values[0]) if option.values else None
-        if name in _LISTS:
-            service.setdefault(_LISTS[name], []).append(value)
-        elif name in _SINGLE:
-            service[_SINGLE[name]] = value
-        elif name in ("privileged", "init", "read-only"):
+        if name in LISTS:
+            service.setdefault(LISTS[name], []).append(value)
+        elif name in SINGLE:
+            service[SINGLE[name]] = value
+        elif name in SWITCHES:
             service[name.replace("-", "_")] = value != "false"
         elif name == "entrypoint":
             service[name] = [value] if value else []
@@ -95,12 +73,13 @@ def _gpus(devices: str | None, count: int | str) -> Service:
 def _vllm_image(chosen: Recommendation) -> tuple[Service, list[str]]:
     command, spec = chosen.command, chosen.spec
     release, on_cpu = spec.engine_version.partition("+")[0], is_cpu_build(spec.engine_version)
+    on_rocm = "rocm" in spec.engine_version
     tag = f"v{release}" if re.fullmatch(r"[\d.]+", release) else "latest"
     port = command.get("port") or 8000
     host = next(iter(command.values("host")), "0.0.0.0").replace("localhost", "127.0.0.1")
     inside = command.with_settings({"host": "0.0.0.0"})
     service: Service = {
-        "image": f"vllm/vllm-openai{'-cpu' if on_cpu else ''}:{tag}",
+        "image": f"vllm/vllm-openai{'-cpu' if on_cpu else '-rocm' if on_rocm else ''}:{tag}",
         "entrypoint": ["vllm", "serve"],
         "command": [_word(command, word) for word in inside.argv[2:]],
         "environment": {
@@ -112,7 +91,10 @@ def _vllm_image(chosen: Recommendation) -> tuple[Service, list[str]]:
         "ipc": "host",
         "oom_score_adj": 1000,
     }
-    if not on_cpu:
+    if on_rocm:
+        service |= {"devices": ["/dev/kfd", "/dev/dri"], "group_add": ["video"], "security_opt": ["seccomp=unconfined"]}
+        service["environment"] |= {name: _text(command.env[name]) for name in (VISIBLE,) if name in command.env}
+    elif not on_cpu:
         service["deploy"] = _gpus(visible_devices(command), gpus_used(command))
     return service, ["The study measured the engine outside this image, and no watchdog guards the container."]
 

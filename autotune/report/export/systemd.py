@@ -1,6 +1,7 @@
 """A systemd unit that runs the server under `autotune guard`."""
 
 import getpass
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ from autotune.engine.command import Flag, ServeCommand
 from autotune.report.export.recommendation import Recommendation
 from autotune.units import MIB
 
+_SYSTEM_PATH = ("/usr/local/cuda/bin", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _SECRETS_FILE = "/etc/vllm/secrets.env"
 
 
@@ -27,7 +29,7 @@ def render(chosen: Recommendation) -> str:
     # The engine reads a secret variable by its own name, whichever variable the user's shell took it from.
     in_arguments = [name for word in command.argv if (name := command.secret_in(word))]
     needed = list(dict.fromkeys([*(name for name in command.env if name not in command.plain_env), *in_arguments]))
-    plain = {} if container else command.plain_env
+    plain = {} if container else {"PATH": _search_path(engine)} | command.plain_env
     service = [
         f"User={getpass.getuser()}",
         f"WorkingDirectory={spec.folder.replace('%', '%%') if spec.folder.isprintable() else '~'}",
@@ -47,8 +49,16 @@ def render(chosen: Recommendation) -> str:
     secrets = [f"Set {', '.join(needed)} in {_SECRETS_FILE}."] if needed else []
     unit = ["[Unit]", "Description=vLLM, under autotune's memory guard", "After=network-online.target"]
     unit += ["Wants=network-online.target"]
+    if container and Path(command.executable).name == "docker":
+        unit += ["After=docker.service", "Requires=docker.service"]
     install = ["[Install]", "WantedBy=multi-user.target"]
     return chosen.comments(*secrets) + "\n".join([*unit, "", "[Service]", *service, "", *install, ""])
+
+
+def _search_path(engine: str) -> str:
+    """systemd's own PATH lacks the engine's environment and CUDA, where kernel builds find `ninja` and `nvcc`."""
+    tools = [engine, os.path.realpath(engine), shutil.which("ninja"), shutil.which("nvcc")] if os.sep in engine else []
+    return ":".join(dict.fromkeys([*(str(Path(tool).parent) for tool in tools if tool), *_SYSTEM_PATH]))
 
 
 def _argument(command: ServeCommand, word: str) -> str:

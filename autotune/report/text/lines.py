@@ -59,6 +59,7 @@ def result_marks(result: Result) -> list[str]:
         "GPU shared": result.gpu and result.gpu.shared,
         "machine shared": result.machine_shared,
         "paused": result.paused_s,
+        "compiled kernels": result.compiled,
         "dropped requests": result.metrics.failed and result.metrics.completed,
     }
     return [mark for mark, applies in found.items() if applies]

@@ -119,7 +119,7 @@ class SimulatedLaunch:
         self._passes = 0
         self.status = Status(available=AVAILABLE, alive=True)
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, during=None):
         world, engine, command = self._world, self._engine, self._order.command
         seconds, world.is_warm = engine.warm_s if world.is_warm else engine.cold_s, True
         self._spend(seconds)
@@ -134,7 +134,7 @@ class SimulatedLaunch:
     def context(self):
         return CONTEXT
 
-    def count(self, requests, output_tokens):
+    def count(self, requests, output_tokens, harmony=False):
         return [
             Slot(each.index, each.line, each.size, output_tokens or each.output_tokens, each.arrival)
             for each in requests

@@ -1,0 +1,100 @@
+"""The KV cache that requests take on one GPU, laid out as vLLM lays it out."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from autotune.engine.command import ServeCommand
+from autotune.engine.layers import Attention, Recurrent
+from autotune.engine.shape import WIDTHS, ModelShape
+
+_BLOCK = 64
+# In 8 bits a sparse model's latent vector keeps its rotary part in 16, and has scales.
+_SPARSE_FP8_EXTRA = 80
+
+
+@dataclass(frozen=True)
+class KvCache:
+    shape: ModelShape
+    command: ServeCommand
+
+    @property
+    def token_bytes(self) -> int:
+        """Over the layers that attend to the whole context."""
+        return int(self._stage(sum(n * self._bytes(layer) for layer, n in self._attention if not layer.window)))
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What a long sequence holds however long it is: recurrent state and windows."""
+        windows = sum(n * self._bytes(layer) * layer.window for layer, n in self._attention if layer.window)
+        return int(self._stage(windows + sum(n * self._state(layer) for layer, n in self._recurrent)))
+
+    def least(self, tokens: int) -> int:
+        """What one request needs in any version."""
+        held = sum(n * self._bytes(layer) * min(tokens, layer.window or tokens) for layer, n in self._attention)
+        return int(self._stage(held + sum(n * self._state(layer) for layer, n in self._recurrent)))
+
+    def one_request(self, tokens: int, step_tokens: int) -> int:
+        """What vLLM sets aside for a request, and does not start without."""
+        block = self._block()
+        # A window also keeps what the steps in flight have added.
+        in_flight = step_tokens * (1 if self.command.get("async-scheduling") is False else 2)
+        uniform = self.command.get("disable-hybrid-kv-cache-manager")
+        total = 0.0
+        for layer, layers in self._attention:
+            held = tokens if uniform or not layer.window else min(tokens, layer.window + in_flight)
+            total += self._padded(layers) * self._bytes(layer) * math.ceil(held / block) * block
+        # With prefix caching, a state has a second copy.
+        copies = 1 if self.command.get("enable-prefix-caching") is False else 2
+        for state, layers in self._recurrent:
+            total += self._padded(layers) * copies * max(self._state(state), block * self._page_bytes())
+        return int(self._stage(total))
+
+    @property
+    def _attention(self) -> list[tuple[Attention, int]]:
+        return [(layer, n) for layer, n in self.shape.layers if isinstance(layer, Attention)]
+
+    @property
+    def _recurrent(self) -> list[tuple[Recurrent, int]]:
+        return [(layer, n) for layer, n in self.shape.layers if isinstance(layer, Recurrent)]
+
+    def _size(self, parallelism: str) -> float:
+        return self.command.number(f"{parallelism}-parallel-size") or 1
+
+    def _stage(self, size: float) -> float:
+        return size / self._size("pipeline")
+
+    def _width(self) -> float:
+        kind = str(self.command.get("kv-cache-dtype") or "auto")
+        kind = self.shape.cache_type or kind if kind == "auto" else kind
+        if re.match(r"int4|nvfp4|\w+quant_", kind):
+            return 0.5
+        return 1 if kind.startswith(("fp8", "int8")) else WIDTHS.get(kind, self.shape.width(self.command))
+
+    def _bytes(self, layer: Attention) -> float:
+        """For one token."""
+        width = layer.width or self._width()
+        size = max(1, layer.heads / self._size("tensor")) * layer.values * width + layer.index_bytes
+        if width == 1 and any(each.index_bytes for each, _ in self._attention):
+            size += _SPARSE_FP8_EXTRA
+        return size / (1 if layer.window else self._size("decode-context"))
+
+    def _state(self, layer: Recurrent) -> float:
+        return layer.state_bytes / self._size("tensor")
+
+    def _page_bytes(self) -> float:
+        return max((self._bytes(layer) for layer, _ in self._attention), default=0)
+
+    def _block(self) -> int:
+        """In a hybrid model, a block of tokens grows until it is as large as a state."""
+        state = max((self._state(layer) for layer, _ in self._recurrent), default=0)
+        return _BLOCK * max(1, math.ceil(state / (_BLOCK * self._page_bytes()))) if self._attention else _BLOCK
+
+    def _padded(self, layers: int) -> int:
+        """Layers that hold their tokens for different spans form groups of one size, and the last is filled up."""
+        spans = {layer.window if isinstance(layer, Attention) else 0 for layer, _ in self.shape.layers}
+        counts = [n for _, n in self.shape.layers]
+        if len(spans) < len(counts):
+            return layers
+        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+        return math.ceil(layers / group) * group

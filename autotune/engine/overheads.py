@@ -1,0 +1,55 @@
+"""What a launch takes on one GPU besides its weights and its KV cache. Fitted by `benchmarks/memory.py`."""
+
+from dataclasses import dataclass
+
+from autotune.engine.command import ServeCommand
+from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.shape import ModelShape
+from autotune.units import GIB
+
+# A step keeps this many vectors of the hidden size alive for each token.
+_VECTORS, _CPU_VECTORS = 12, 20
+# The sampler keeps this many bytes for each sequence and each word of the vocabulary, and allocates this many anew.
+_SAMPLER_BYTES, _WARM_UP_BYTES = 14.8, 12
+_CONTEXT, _LIBRARIES = GIB // 2, GIB // 4
+_GRAPHS, _EXPERT_GRAPHS = GIB, 3 * GIB // 2
+# Of the GPU's memory, for the buffers of tensor parallelism.
+_COMMUNICATION = 0.023
+
+
+@dataclass(frozen=True)
+class Overheads:
+    seqs: int
+    tokens: int
+    """The batch limits, with vLLM's defaults filled in."""
+    activations: int
+    """The part that grows with those limits."""
+    fixed: int = 0
+    outside: int = 0
+    """What start-up needs beyond the share of memory that vLLM is given."""
+
+
+def on_cpu(command: ServeCommand, shape: ModelShape) -> Overheads:
+    seqs, tokens = _limits(command, 128, 2048)
+    return Overheads(seqs, tokens, _CPU_VECTORS * tokens * shape.hidden * shape.width(command))
+
+
+def on_gpu(command: ServeCommand, shape: ModelShape, name: str, memory: int) -> Overheads:
+    large = memory >= 70 * GIB and "A100" not in name and "GB10" not in name
+    seqs, tokens = _limits(command, *((1024, 16384 if memory >= 160 * GIB else 8192) if large else (256, 2048)))
+    step = _VECTORS * tokens * shape.hidden * shape.width(command)
+    graphs = 0 if command.get("enforce-eager") else _EXPERT_GRAPHS if shape.experts > 1 else _GRAPHS
+    communication = int(_COMMUNICATION * memory) if (command.number("tensor-parallel-size") or 1) > 1 else 0
+    return Overheads(
+        seqs,
+        tokens,
+        int(max(step, _SAMPLER_BYTES * seqs * shape.vocabulary)),
+        # Newer engines take the graphs out of the cache, and older ones do not.
+        fixed=_LIBRARIES + communication + graphs // 2,
+        outside=_CONTEXT + graphs + _WARM_UP_BYTES * seqs * shape.vocabulary,
+    )
+
+
+def _limits(command: ServeCommand, seqs: int, tokens: int) -> tuple[int, int]:
+    tokens = int(command.number(TOKENS) or tokens)
+    return int(command.number(SEQS) or min(seqs, tokens)), tokens
