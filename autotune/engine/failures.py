@@ -48,7 +48,7 @@ _KILLED = re.compile(
 _EXCEPTION = re.compile(r"^(?:[\w.]*\.)?(\w*(?:Error|Exception)\b: .+)$", re.MULTILINE)
 _WRAPPERS = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|EngineDeadError|See (stack|root)"
-    r"|RuntimeError: cancelled"
+    r"|RuntimeError: cancelled|BrokenPipeError|ConnectionResetError|EOFError"
 )
 _MISSING_MODEL = re.compile(
     r"RepositoryNotFoundError|GatedRepoError|is not a local folder|Invalid repository ID|gated repo"

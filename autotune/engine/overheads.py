@@ -8,9 +8,11 @@ from autotune.engine.shape import ModelShape
 from autotune.units import GIB
 
 # A step keeps this many vectors of the hidden size alive for each token.
-_VECTORS, _CPU_VECTORS = 12, 20
+_VECTORS, _EXPERT_VECTORS, _CPU_VECTORS = 12, 10, 20
 # The sampler keeps this many bytes for each sequence and each word of the vocabulary, and allocates this many anew.
 _SAMPLER_BYTES, _WARM_UP_BYTES = 14.8, 12
+# On an H100. A smaller GPU has a smaller context and smaller graphs.
+_H100 = 79 * GIB
 _CONTEXT, _LIBRARIES = GIB // 2, GIB // 4
 _GRAPHS, _EXPERT_GRAPHS = GIB, 3 * GIB // 2
 # Of the GPU's memory, for the buffers of tensor parallelism.
@@ -37,16 +39,17 @@ def on_cpu(command: ServeCommand, shape: ModelShape) -> Overheads:
 def on_gpu(command: ServeCommand, shape: ModelShape, name: str, memory: int) -> Overheads:
     large = memory >= 70 * GIB and "A100" not in name and "GB10" not in name
     seqs, tokens = _limits(command, *((1024, 16384 if memory >= 160 * GIB else 8192) if large else (256, 2048)))
-    step = _VECTORS * tokens * shape.hidden * shape.width(command)
+    vectors = tokens * shape.hidden * shape.width(command)
+    experts = _EXPERT_VECTORS * vectors if shape.experts > 1 else 0
     graphs = 0 if command.get("enforce-eager") else _EXPERT_GRAPHS if shape.experts > 1 else _GRAPHS
     communication = int(_COMMUNICATION * memory) if (command.number("tensor-parallel-size") or 1) > 1 else 0
     return Overheads(
         seqs,
         tokens,
-        int(max(step, _SAMPLER_BYTES * seqs * shape.vocabulary)),
+        int(max(_VECTORS * vectors, _SAMPLER_BYTES * seqs * shape.vocabulary)) + experts,
         # Newer engines take the graphs out of the cache, and older ones do not.
         fixed=_LIBRARIES + communication + graphs // 2,
-        outside=_CONTEXT + graphs + _WARM_UP_BYTES * seqs * shape.vocabulary,
+        outside=int((_CONTEXT + graphs) * min(1, memory / _H100) ** 0.5) + _WARM_UP_BYTES * seqs * shape.vocabulary,
     )
 
 

@@ -29,6 +29,8 @@ _IMPLIED: dict[str, Config] = {
 }
 _USUAL_VOCABULARY = 150_000
 _FOUR_BITS = re.compile(r"fp4|int4|w4a|awq|gptq|auto.?round|bitsandbytes|'(num_)?bits': 4", re.IGNORECASE)
+# Any other method names the format of a checkpoint that is quantized already.
+_WHILE_LOADING = re.compile(r"(ptpc_|mx)?fp8|bitsandbytes|experts_int8|\w+_per_")
 # MXFP4's kernels pad each expert: gpt-oss-120b's 60.8 GiB take 66 once loaded.
 _MXFP4_PADDING = 1.085
 
@@ -67,7 +69,7 @@ class ModelShape:
 
     def quantizes(self, command: ServeCommand) -> bool:
         """Whether the weights are quantized while they load."""
-        return bool(self.stored_width and command.get("quantization"))
+        return bool(self.stored_width and _WHILE_LOADING.match(str(command.get("quantization"))))
 
     def weight_bytes(self, command: ServeCommand) -> int:
         """Once loaded, on all GPUs together."""

@@ -227,7 +227,8 @@ class Accountant:
         offloaded = int((command.number("cpu-offload-gb") or 0) * GIB)
         weights = max(0, shape.weight_bytes(command) * replicas // max(1, gpus_used(command)) - offloaded)
         loaded = _SURELY_LOADED_MULTIMODAL if shape.multimodal else _SURELY_LOADED
-        measured = not (shape.guessed or shape.quantizes(command) or command.get("offload-group-size"))
+        reshaped = shape.stored_width and command.get("quantization")
+        measured = not (shape.guessed or reshaped or command.get("offload-group-size"))
         cache, context = KvCache(shape, command), context_length(command, shape) or 0
         return Needs(
             weights=workers * weights,

@@ -47,7 +47,7 @@ class Postgres(Database):
             ) from None
         except ImportError:
             raise InputError(
-                "PostgreSQL's driver is not installed.", "In autotune's clone, run: pip install '.[postgres]'"
+                "PostgreSQL's driver is not installed.", "In autotune's clone, run: uv tool install '.[postgres]'"
             ) from None
         weakref.finalize(self, self._engine.dispose)
         place = f"{url.host or url.query.get('host')} {url.port or 5432} {url.database} {url.query.get('options')}"

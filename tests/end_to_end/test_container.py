@@ -81,6 +81,7 @@ def test_every_export_keeps_the_container(project, docker):
     unit = project.run("export", "--format", "systemd").stdout
     assert "docker run -v" in unit
     assert " -d " not in unit
+    assert "After=docker.service" in unit
     assert "--restart" not in unit
     assert "serve.yaml:/serve.yaml:ro serves --config /serve.yaml" in project.run("export", "--format", "yaml").stdout
 

@@ -1,4 +1,4 @@
-"""What autotune relies on in vLLM, asserted of both the fake and a real engine."""
+"""What autotune relies on in vLLM, asserted of the fake, the CPU build and the wheels on the emulated GPU."""
 
 import contextlib
 import http.client
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from emulator import LATEST, OLDER, emulated_vllm
 from fake_vllm import EXECUTABLE as FAKE
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -33,6 +34,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     # Slow enough for a test to watch a prefill.
     "FAKE_VLLM_CONFIG": json.dumps({"token_s": 0.001}),
+    "EMULATED_GPU": json.dumps({"token_s": 0.001}),
 }
 CONFIG_FILE = "max_num_seqs: 64\nmax-num-batched-tokens: 128\nenable-prefix-caching: false\n"
 
@@ -144,9 +146,16 @@ def launch(executable: Path, folder: Path) -> Iterator[Server]:
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(FAKE, id="fake"), pytest.param(REAL, id="real", marks=pytest.mark.real)],
+    params=[
+        pytest.param(FAKE, id="fake"),
+        pytest.param(REAL, id="real", marks=pytest.mark.real),
+        pytest.param(LATEST, id=f"emulated-{LATEST}", marks=pytest.mark.real),
+        pytest.param(OLDER, id=f"emulated-{OLDER}", marks=[pytest.mark.real, pytest.mark.full]),
+    ],
 )
 def executable(request) -> Path:
+    if isinstance(request.param, str):
+        return Path(emulated_vllm(request.param))
     if not request.param.exists():
         pytest.skip(f"no vLLM at {request.param}; name one in AUTOTUNE_TEST_VLLM")
     return request.param

@@ -96,7 +96,7 @@ def test_compiler_jobs_follow_the_free_memory_and_never_exceed_the_users():
     spark = accountant()
     assert [spark.compiler_jobs(serve(f"--{SHARE} {share}")) for share in (0.5, 0.8)] == [7, 3]
     assert spark.compiler_jobs(serve(f"--{SHARE} 0.5").with_env({"MAX_JOBS": "2"})) == 2
-    assert spark.compiler_jobs(serve(f"--{SHARE} 0.5").with_env({"MAX_JOBS": "64"})) == 6
+    assert spark.compiler_jobs(serve(f"--{SHARE} 0.5").with_env({"MAX_JOBS": "64"})) == 7
 
 
 def test_where_memory_is_host_ram_every_launch_and_the_export_have_a_cap(project):

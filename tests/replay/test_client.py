@@ -7,6 +7,7 @@ import shlex
 import time
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from fake_vllm import EXECUTABLE
@@ -268,3 +269,24 @@ def test_the_key_is_sent(tmp_path):
         right, wrong = (run(replace(endpoint, api_key=key), calls_of(chats(1))) for key in ("right-key", "wrong-key"))
     assert right.timings[0].ok
     assert wrong.timings[0].error == "HTTP 401: Unauthorized"
+
+
+@pytest.mark.parametrize(
+    ("params", "harmony", "forced"),
+    [
+        ({}, False, True),
+        ({"response_format": {"type": "text"}}, False, True),
+        ({"tools": [{"type": "function"}], "tool_choice": "none"}, False, True),
+        ({"response_format": {"type": "json_object"}}, False, False),
+        ({"structured_outputs": {"choice": ["a", "b"]}}, False, False),
+        ({"tools": [{"type": "function"}]}, False, False),
+        ({}, True, False),
+    ],
+)
+def test_an_answer_is_forced_to_its_length_only_where_vllm_can(params, harmony, forced):
+    requests = [
+        Request(index=0, line=1, messages=[{"role": "user", "content": "Hi"}], params=params, output_tokens=9, size=1)
+    ]
+    no_tokenizer = SimpleNamespace(count_tokens=lambda _: None)
+    (call,) = make_calls(requests, make_slots(requests, no_tokenizer, None, harmony=harmony), Sampling(max_tokens=50))
+    assert (call.exact, "ignore_eos" in call.body, call.body["max_tokens"]) == (forced, forced, 9 if forced else 50)

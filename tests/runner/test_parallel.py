@@ -16,6 +16,7 @@ TWO = ("--gpus", "0,1,2,3", "--parallel", "2", "--relaunch", "--concurrency", "2
 
 def test_launches_have_their_own_gpus_and_ports_and_no_trial_is_made_twice(project):
     project.fake(startup_s=0.5, step_s=0.02)
+    project.env["VLLM_PORT"] = "29600"
     done = project.study(*TWO, "--tune", "max-num-seqs=1,2,3,4", "--confirm", "2")
     assert "the list is trusted" in done.stderr
     found, launches = project.show(), project.events("launch")
@@ -23,6 +24,7 @@ def test_launches_have_their_own_gpus_and_ports_and_no_trial_is_made_twice(proje
     assert sorted(points, key=str) == sorted(itertools.product((None, 1, 2, 3, 4), (2, 4)), key=str)
     assert {trial["place"] for trial in found["trials"]} == {"GPU 0,1", "GPU 2,3"}
     assert len({launch["flags"]["port"] for launch in launches}) == len(launches)
+    assert len({launch["env"]["VLLM_PORT"] for launch in launches[:5]}) == 5
     assert min(later["time"] - first["time"] for first, later in itertools.pairwise(launches)) > 0.5
     devices = [launch["env"]["CUDA_VISIBLE_DEVICES"] for launch in launches]
     assert (set(devices[:5]), set(devices[5:])) == ({"0,1", "2,3"}, {"0,1"})

@@ -8,9 +8,28 @@ from pathlib import Path
 
 from harness import REAL_MODEL, ROOT
 from huggingface_hub import hf_hub_download
+from models import DENSE, GEMMA_3, QWEN_HYBRID, QWEN_MOE
 from simulated.scenarios import H100
 
 LATEST, OLDER = "0.35", "0.25"
+_SHARED = {"dtype": "bfloat16", "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+_ROPE = {
+    "rope_type": "default",
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+MODELS = {
+    "dense": DENSE | _SHARED | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"},
+    "experts": QWEN_MOE | _SHARED | {"architectures": ["Qwen3MoeForCausalLM"], "num_experts_per_tok": 8},
+    "hybrid": QWEN_HYBRID
+    | {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": QWEN_HYBRID["text_config"] | _SHARED | {"mamba_ssm_dtype": "float32", "rope_parameters": _ROPE},
+        "vision_config": {"out_hidden_size": 5120, "deepstack_visual_indexes": []},
+    },
+    "sliding": GEMMA_3 | _SHARED | {"architectures": ["Gemma3ForCausalLM"], "intermediate_size": 21504},
+}
 _COSTS = ("step_s", "token_s", "decode_s", "context_s")
 
 

@@ -59,7 +59,7 @@ class Cluster:
             import ray
         except ImportError:
             raise InputError(
-                "--ray needs Ray, which is not installed.", "In autotune's clone, run: pip install '.[ray]'"
+                "--ray needs Ray, which is not installed.", "In autotune's clone, run: uv tool install '.[ray]'"
             ) from None
         self._ray: Any = ray
         handler = signal.getsignal(signal.SIGTERM)

@@ -19,7 +19,7 @@ def records(stream: IO[bytes], path: Path) -> Iterator[Record]:
     except ImportError:
         raise InputError(
             f"{path} is a Parquet file, and pyarrow is not installed.",
-            "Run `pip install pyarrow` in autotune's environment, or convert the file to JSON Lines.",
+            "Run `uv tool install '.[parquet]'` in autotune's clone, or convert the file to JSON Lines.",
         ) from None
     number = 0
     try:

@@ -58,6 +58,7 @@ class EmulatedWorker(WorkerBase):
             weights = [*self.model.parameters(), *self._draft_weights()]
         self.weight_bytes = sum(each.numel() * each.element_size() for each in weights)
         self._hold(self.weight_bytes)
+        logger.info("Loading weights took 0.0 seconds")
         logger.info("Model loading took %.2f GiB memory and 0.0 seconds", self.weight_bytes / GIB)
 
     def _draft_weights(self):

@@ -67,6 +67,7 @@ def _bind(port: int) -> socket.socket:
 
 def _start_engine(core: EngineCore, config: Config, flags: dict, fired: dict[str, dict]) -> bool:
     core.log.info(f"Initializing a V1 LLM engine (v{config.version}) with config: model={flags['model']!r}")
+    core.log.info(f"Starting to load model {flags['model']}...")
     if "hog" in fired:
         core.hog(fired["hog"])
         if not core.wait():
