@@ -44,9 +44,8 @@ class KvCache:
         for layer, layers in self._attention:
             held = tokens if uniform or not layer.window else min(tokens, layer.window + in_flight)
             total += self._padded(layers) * self._bytes(layer) * math.ceil(held / block) * block
-        # With prefix caching, a state has a second copy.
-        copies = 1 if self.command.get("enable-prefix-caching") is False else 2
         for state, layers in self._recurrent:
+            copies = 1 if self.command.get("enable-prefix-caching") is False else state.copies
             total += self._padded(layers) * copies * max(self._state(state), block * self._page_bytes())
         return int(self._stage(total))
 

@@ -39,6 +39,8 @@ class Attention:
 @dataclass(frozen=True)
 class Recurrent:
     state_bytes: int
+    copies: int = 2
+    """How many a request holds with prefix caching. Mamba also keeps one from inside its prompt."""
 
 
 Layers = tuple[tuple[Attention | Recurrent, int], ...]
@@ -83,7 +85,7 @@ def _layer(text: Config, kind: str, at: int) -> Attention | Recurrent | None:
     if kind == _NONE:
         return None
     if kind == _RECURRENT:
-        return Recurrent(_state_bytes(text))
+        return Recurrent(_state_bytes(text), 3 if text.get("mamba_num_heads") else 2)
     if text.get("kv_lora_rank"):
         return _latent(text, at)
 

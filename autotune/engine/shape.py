@@ -145,16 +145,12 @@ def _contexts(text: Config) -> tuple[int | None, int | None]:
 
 
 def _cache_type(quantized: Config) -> str | None:
-    algorithm = quantized.get("quantization", quantized).get("kv_cache_quant_algo")
     scheme = quantized.get("kv_cache_scheme")
-    named = str(algorithm or scheme).lower()
-    return (
-        named
-        if named in ("fp8", "nvfp4")
-        else "fp8"
-        if isinstance(scheme, dict) and scheme.get("num_bits") == 8
-        else None
-    )
+    if isinstance(scheme, dict):
+        return {8: "fp8", 4: "nvfp4"}.get(scheme.get("num_bits", 0))
+    named = str(scheme or quantized.get("quantization", quantized).get("kv_cache_quant_algo")).lower()
+    by_modelopt = "modelopt" in f"{quantized.get('quant_method')} {quantized.get('producer')}"
+    return named if by_modelopt and named in ("fp8", "nvfp4") else None
 
 
 def _quantized_width(method: object) -> float:

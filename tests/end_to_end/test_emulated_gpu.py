@@ -27,7 +27,7 @@ def study(project, version, *options, serve):
 @pytest.mark.parametrize(
     ("version", "model"),
     [
-        pytest.param(version, model, marks=[] if version == LATEST else FULL)
+        pytest.param(version, model, marks=[] if (version, model) == (LATEST, "hybrid") else FULL)
         for version in (LATEST, OLDER)
         for model in ("dense", "experts", "hybrid", "sliding")
     ],

@@ -7,7 +7,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from harness import REAL_ENV, real_vllm
 from inprocess import invoke, packaged_engine
-from models import HYBRID_BYTES, MOE_BYTES, QWEN_HYBRID, QWEN_MOE, model_folder
+from models import (
+    DENSE,
+    GEMMA_3,
+    GEMMA_4,
+    GPT_OSS,
+    HYBRID_BYTES,
+    LATENT,
+    MOE_BYTES,
+    QWEN_HYBRID,
+    QWEN_MOE,
+    model_folder,
+)
 
 from autotune.engine import model
 from autotune.engine.command import ServeCommand
@@ -174,3 +185,31 @@ def test_without_the_hub_an_unknown_model_is_explained_from_the_log(project, hub
     )
     assert "vLLM cannot find the model org/absent" in result.stderr
     assert len(list(project.folder.glob("autotune.db.files/*launch*"))) == 1
+
+
+NEMOTRON = {"hidden_size": 2688, "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "n_groups": 8}
+NEMOTRON |= {
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "layers_block_type": ["mamba", "moe"] * 23 + ["attention"] * 6,
+}
+LLAMA_4 = DENSE | {"num_hidden_layers": 48, "attention_chunk_size": 8192}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "gib"),
+    [
+        # From vLLM 0.35's own sizing.
+        (QWEN_HYBRID, {}, 2.337),
+        (GEMMA_3, {}, 10.5),
+        (GEMMA_4, {"kv-cache-dtype": "fp8"}, 7.92),
+        (GPT_OSS, {}, 1.694),
+        (LLAMA_4, {}, 4.875),
+        (NEMOTRON, {}, 0.34),
+        (LATENT | {"index_head_dim": 128}, {"tensor-parallel-size": 8}, 3.06),
+        (LATENT | {"index_head_dim": 128}, {"kv-cache-dtype": "fp8"}, 1.88),
+    ],
+)
+def test_one_request_takes_the_cache_that_vllm_gives_it(config, flags, gib):
+    cache = KvCache(shape_from_config(config, GIB), PLAIN.with_settings(flags))
+    assert cache.least(32768) <= cache.one_request(32768, 8192) == pytest.approx(gib * GIB, rel=0.02)

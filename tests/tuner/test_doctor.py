@@ -140,8 +140,9 @@ def test_estimates_warn_and_only_what_is_certain_refuses(project, machine, comma
 
 
 def test_a_checkpoints_own_file_can_make_the_cache_fp8(project):
+    quantized = {"producer": {"name": "modelopt"}, "quantization": {"kv_cache_quant_algo": "FP8"}}
     model_folder(project.folder / "m", DENSE, 8 * GIB)
-    (project.folder / "m/hf_quant_config.json").write_text(json.dumps({"quantization": {"kv_cache_quant_algo": "FP8"}}))
+    (project.folder / "m/hf_quant_config.json").write_text(json.dumps(quantized))
     assert "73,728 bytes a token" in doctor(project, "--machine h100", "vllm serve m").stdout
 
 

@@ -91,7 +91,7 @@ def test_parquet(tmp_path, load, monkeypatch):
     with pytest.raises(InputError, match="cannot be read as Parquet"):
         load(path.read_bytes()[:-20])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match="pip install pyarrow"):
+    with pytest.raises(InputError, match="parquet]"):
         read_workload(path)
 
 

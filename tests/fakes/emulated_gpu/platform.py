@@ -48,7 +48,7 @@ class EmulatedPlatform(Platform):
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *_, **__):
         # Triton's back ends import without CUDA.
         if attn_selector_config.use_sparse:
-            return "vllm.v1.attention.backends.mla.xpu_mla_sparse.XPUMLASparseBackend"
+            return "emulated_gpu.sparse.SparseBackend"
         if attn_selector_config.use_mla:
             return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"

@@ -14,6 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_config
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import get_kv_cache_quant_algo_string
 from vllm.v1.engine.core import EngineCore
@@ -37,7 +38,7 @@ def size(folder, flags, *, quantized):
             own += _copy_config(Path(folder), Path(copy), quantized)
             arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*own, *flags])
             config = EngineArgs.from_cli_args(arguments).create_engine_config()
-            _allow_experts_without_a_gate()
+            _pass_checks_for_kernels()
             EngineCore(config, Executor.get_class(config), False)
     except Exception as error:
         return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
@@ -50,7 +51,9 @@ def _copy_config(source, target, quantized):
         (target / file.name).write_text(json.dumps(_without(json.loads(file.read_text()), "auto_map")))
     if quantized:
         return []
-    kind = get_kv_cache_quant_algo_string(getattr(get_config(target, False), "quantization_config", None) or {})
+    read = get_config(target, False)
+    quantization = ModelArchConfigConvertorBase(read, read.get_text_config()).get_quantization_config()
+    kind = get_kv_cache_quant_algo_string(quantization or {})
     (target / "hf_quant_config.json").unlink(missing_ok=True)
     config = json.loads((target / "config.json").read_text())
     (target / "config.json").write_text(json.dumps(_without(config, "quantization_config")))
@@ -63,10 +66,13 @@ def _without(config, key):
     }
 
 
-def _allow_experts_without_a_gate():
+def _pass_checks_for_kernels():
+    """None of them will run. These modules accept a device of another kind where they refuse ours."""
     from vllm.model_executor.layers.fused_moe import config
+    from vllm.v1.attention.backends.mla.prefill import registry, selector
 
     config.current_platform = type("Platform", (type(current_platform),), {"is_xpu": lambda _: True})()
+    selector._auto_select_mla_prefill_backend = lambda *_: registry.MLAPrefillBackendEnum.CPU.get_class()
 
 
 def _apart(*arguments, **keywords):
