@@ -50,6 +50,13 @@ class KvCache:
         return int(self._stage(total))
 
     @property
+    def state_block_bytes(self) -> int:
+        """Of a hybrid model's cache, full CUDA graphs need this much for each of `max-num-seqs`."""
+        if not self._recurrent or not self._attention or self.command.get("enforce-eager"):
+            return 0
+        return int(self._stage(self._group() * self._block() * self._page_bytes()))
+
+    @property
     def _attention(self) -> list[tuple[Attention, int]]:
         return [(layer, n) for layer, n in self.shape.layers if isinstance(layer, Attention)]
 
@@ -89,11 +96,13 @@ class KvCache:
         state = max((self._state(layer) for layer, _ in self._recurrent), default=0)
         return _BLOCK * max(1, math.ceil(state / (_BLOCK * self._page_bytes()))) if self._attention else _BLOCK
 
-    def _padded(self, layers: int) -> int:
-        """Layers that hold their tokens for different spans form groups of one size, and the last is filled up."""
+    def _group(self) -> int:
+        """Layers that hold their tokens for different spans form groups of this size."""
         spans = {layer.window if isinstance(layer, Attention) else 0 for layer, _ in self.shape.layers}
         counts = [n for _, n in self.shape.layers]
         if len(spans) < len(counts):
-            return layers
-        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-        return math.ceil(layers / group) * group
+            return 1
+        return max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+
+    def _padded(self, layers: int) -> int:
+        return math.ceil(layers / self._group()) * self._group()

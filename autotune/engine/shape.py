@@ -173,5 +173,7 @@ def _parameters(text: Config, layers: Layers) -> float:
         # Each layer is a mixer or a feed-forward block, and the latter has no gate.
         feed_forward = apart * 2 * inner * _experts(text) * (text.get("moe_latent_size") or hidden)
         return float((len(types) - apart) * hidden * 4 * query + feed_forward + embeddings)
+    # A layer of linear attention has a gate too, and so do the others of such a model.
+    query *= 1.5 if text.get("linear_num_value_heads") else 1
     sparse = (len(types) - (text.get("first_k_dense_replace") or 0)) / (text.get("interleave_moe_layer_step") or 1)
     return float(hidden * (len(types) * (2 * query + key_value) + sparse * 3 * inner * _experts(text)) + embeddings)

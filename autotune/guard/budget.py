@@ -39,6 +39,8 @@ class Needs:
     outside: int
     one_request: int
     """The cache of one request of the full context, without which vLLM does not start. 0 if the context is open."""
+    seqs: int
+    state_block: int
     doubt: int
     surely_weights: int
     surely_cache: int
@@ -109,6 +111,11 @@ class Budget:
             return (
                 f"About {format_size(max(cache, 0))} is left for the KV cache, and one request of the full context "
                 f"needs about {format_size(needs.one_request)}."
+            )
+        if cache < needs.seqs * needs.state_block:
+            return (
+                f"The cache has state for about {cache // needs.state_block:,} sequences, and max-num-seqs is "
+                f"{needs.seqs:,}."
             )
         if not self.margin and 0 <= self.room - self.engine < needs.outside:
             return (
@@ -236,6 +243,8 @@ class Accountant:
             fixed=workers * overheads.fixed,
             outside=overheads.outside,
             one_request=workers * cache.one_request(context, overheads.tokens) if context else 0,
+            seqs=overheads.seqs,
+            state_block=workers * cache.state_block_bytes if gpus else 0,
             doubt=int(_DOUBT_BYTES + _DOUBT_SHARE * weights) if gpus else 0,
             surely_weights=int(workers * weights * loaded / shape.padding) if measured else 0,
             surely_cache=0 if shape.unknown or not context else workers * cache.least(context),

@@ -141,7 +141,7 @@ def _budget(
     if shortage := budget.too_little():
         found.errors.append(f"{shortage} Allow more memory, or lower --max-model-len.")
     elif doubt := budget.tight():
-        found.warnings.append(f"vLLM may not start. {doubt} Lower --max-model-len or the batch limits.")
+        found.warnings.append(f"vLLM may not start. {doubt} Lower --max-num-seqs or --max-model-len.")
     found.warnings += _dangers(command, safe, budget, accountant)
     if safe.env[COMPILERS] != command.env.get(COMPILERS) and machine.gpus:
         found.remarks.append(

@@ -31,6 +31,7 @@ MODELS = {
     "large": (DENSE | {"num_hidden_layers": 64}, 61),
     "gemma3": ({"model_type": "gemma3", "text_config": GEMMA_3}, 51.1),
     "gemma4": (GEMMA_4, 58.3),
+    "hybrid": (QWEN_HYBRID, 50.1),
     "fp8-cache": (QWEN_HYBRID | FP8_CACHE, 20.4),
     "latent": (LATENT, 445),
     "novel-layers": (LATENT | {"layer_types": ["novel_attention"] * 78}, 445),
@@ -117,6 +118,8 @@ def test_doctor_refuses_bad_input(project, options, command, words):
         ("gpu:140GiB", "latent -tp 8 -dcp 8", 0, FINE),
         ("gpu:140GiB", "novel-layers -tp 8 --max-model-len 8192", 0, "89,856 bytes a token"),
         ("h100", "novel --max-model-len 8192", 0, "does not know the architecture 'novel'"),
+        ("h100", "hybrid --max-model-len 32768", 0, "and max-num-seqs is 1,024"),
+        ("h100", "hybrid --max-model-len 32768 --max-num-seqs 256", 0, FINE),
         ("h100", "novel", 0, "may not start"),
         (
             "dgx-spark",
