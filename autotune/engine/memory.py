@@ -1,5 +1,7 @@
 """How vLLM's flags bear on its memory, and so what one command's failure proves about another."""
 
+import math
+
 from autotune.engine.command import ServeCommand, same
 from autotune.engine.flags import Catalogue
 from autotune.engine.live import CHUNK, SEQS, TOKENS
@@ -45,7 +47,12 @@ def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:
 def breaks_bound(command: ServeCommand, bound: Bound, failed: ServeCommand) -> bool:
     """Whether the command is sure to meet the error from which `failed` learnt the bound."""
     value = command.number(bound.flag)
-    if value is None or (bound.low or value) <= value <= (bound.high or value):
+    # Left to vLLM, it gets the default that has failed, unless the other limit caps that.
+    if value is None and (
+        failed.get(bound.flag) is not None or (command.number(TOKENS) or math.inf) <= (bound.high or 0)
+    ):
+        return False
+    if value is not None and (bound.low or value) <= value <= (bound.high or value):
         return False
     if bound.flag in (SHARE, COMPILERS):
         return True

@@ -26,9 +26,8 @@ def ruled_out(study: Study, command: ServeCommand, load: float, by: Iterable[Mea
         failed = culprit(study, mishap)
         which = f"trial {mishap.number}" if mishap.purpose == "trial" else "the confirmation"
         if failure.bound and breaks_bound(command, failure.bound, failed):
-            return (
-                f"The engine showed in {which} that {failure.bound.flag} cannot be {command.get(failure.bound.flag)}."
-            )
+            value = command.get(failure.bound.flag) or "left to it"
+            return f"The engine showed in {which} that {failure.bound.flag} cannot be {value}."
         in_burst = mishap.purpose == "burst"
         if not (failure.at_start or in_burst or load >= mishap.load):
             continue

@@ -290,3 +290,13 @@ def test_speculation_helps_up_to_a_load_and_forced_lengths_are_a_caveat():
     assert "Speculation helps up to 2 in flight, and not above it" in words(study)
     study = Simulation(scenario, 0, speculation({2: 0.6, 16: 0.6})).run(output_tokens=60)
     assert "--output-tokens forces answers past their end" in " ".join(explain(study).caveats)
+
+
+def test_a_baseline_that_does_not_start_is_explained_and_lends_no_warnings_to_the_winner():
+    def mishaps(attempt):
+        refusal = Failure("failed", "settings", "It has too little state.") if attempt.baseline else None
+        return Mishap(at_start=refusal, warnings=("Every launch says this.",))
+
+    said = words(Simulation(steady({16: 1, 32: 1.3}), 0, mishaps).run())
+    assert "With your command: It has too little state." in said
+    assert "Every launch says this" not in said

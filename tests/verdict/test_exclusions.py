@@ -46,3 +46,10 @@ def test_a_trip_in_a_live_trial_is_blamed_on_the_launch_and_not_on_the_low_limit
     )
     study = study.with_entries([LaunchRecord(number=0, command=host), trial])
     assert [bool(ruled_out(study, BASELINE.with_settings({SEQS: n}), 8)) for n in (4, 64, 256)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("tokens", "excluded"), [(8192, True), (256, False)])
+def test_a_default_that_broke_a_bound_is_not_launched_again(tokens, excluded):
+    failure = Failure("failed", "settings", "Too many.", at_start=True, bound=Bound("max-num-seqs", high=358))
+    study = with_trial(made_up_study(), failure)
+    assert bool(ruled_out(study, study.command_for({"max-num-batched-tokens": tokens}), 1)) is excluded

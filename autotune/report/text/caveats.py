@@ -74,7 +74,11 @@ def _new_warnings(study: Study, command: ServeCommand) -> list[str]:
         return {re.sub(r"\d+", "0", text): text for each in launches if each.facts for text in each.facts.warnings}
 
     own = [warnings([each]) for each in study.launches if each.command.key == command.key and each.facts]
-    usual = warnings(each for each in study.launches if each.command.key == study.spec.baseline.key)
+    others = [each for each in study.launches if each.command.key != command.key and each.facts]
+    # If the baseline does not start, any other command stands in for it.
+    usual = warnings(
+        [each for each in study.launches if each.command.key == study.spec.baseline.key and each.facts] or others
+    )
     # One that only some of its launches gave is not owed to the flags.
     return [
         text

@@ -143,6 +143,10 @@ def _evidence(study: Study, verdict: Verdict) -> list[str]:
     if decision.finding == "baseline unfit" and verdict.against:
         middle = sorted(verdict.against, key=lambda each: each.excess(study.spec.objective))[len(verdict.against) // 2]
         lines += [f"The baseline's {miss}." for miss in middle.misses(study.spec.objective)]
+    elif decision.finding == "baseline unfit":
+        lines += [
+            f"With your command: {each.failure.reason}" for each in study.mishaps if each.baseline and each.failure
+        ][-1:]
     if verdict.answer == "keep":
         lines.append(_ruled_out(study, metric))
     if decision.throughput:
