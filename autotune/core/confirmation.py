@@ -7,6 +7,9 @@ from autotune.core.gain import Gain
 from autotune.core.objective import Metric, Objective
 
 DEFAULT_ROUNDS = 4
+# All of a study's confirmations share a risk of 2.5%. The first takes this, and 0.2% for a claim after two rounds. Each
+# later one takes half of what is left.
+FIRST_RISK, LATER_RISK = 0.015, 0.008
 
 Finding = Literal[
     # These have a winner.
@@ -57,7 +60,7 @@ class Confirmation:
     asked: int
     """The rounds that the options asked for. The budget may hold fewer."""
     second_look: bool
-    """Whether a close call gets as many rounds again, and a lost cause fewer."""
+    """Whether a close call gets as many rounds again, and a large gain or a lost cause fewer."""
     risk: float
     """The chance of a false claim that it may take."""
     trials: int

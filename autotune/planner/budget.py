@@ -71,10 +71,21 @@ class Budget:
             affordable = len(trials) <= self.trials_left and self._trials_s(trials) + self.reserve_s < self.time_left
         return space if affordable else replace(space, thrifty=True)
 
-    def remaining_s(self) -> float:
+    def remaining_s(self, rounds: int | None = None) -> float:
+        """`rounds` takes the place of the number that the confirmation is likely to need."""
         trials = [] if self.site.confirm_only else self._expected_trials()
-        confirms = trials or next_finalist(self.study)
-        return min(self._trials_s(trials) + (self.reserve_s if confirms else 0), max(0, self.time_left))
+        seconds = self._trials_s(trials)
+        if self.rounds and (trials or next_finalist(self.study)):
+            seconds += self.costs.confirmation_s(
+                self.study, rounds or self.costs.likely_rounds(self.study, self.rounds)
+            )
+        return min(seconds, max(0, self.time_left))
+
+    def enough_s(self) -> float:
+        """A budget that would hold the whole search and its confirmation, with a quarter to spare."""
+        unbounded = replace(self, study=replace(self.study, spec=replace(self.study.spec, budget_s=None)))
+        whole_s = self.study.spent_s + unbounded._trials_s(unbounded._expected_trials()) + unbounded.reserve_s
+        return max(1.25 * whole_s, unbounded.reserve_s / _CONFIRMATION_SHARE)
 
     def _expected_trials(self) -> list[Attempt]:
         space = self.search_space()

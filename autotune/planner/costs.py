@@ -8,10 +8,12 @@ from autotune.core.confirmation import DEFAULT_ROUNDS, Confirmation
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.core.work import LONGER
+from autotune.engine.command import UNSET
 from autotune.engine.live import SEQS, TOKENS, USUAL_LIMITS
 from autotune.engine.shape import ModelShape
 from autotune.replay.load import schedule
 from autotune.verdict.finalist import next_finalist, terms_for
+from autotune.verdict.front import lead
 from autotune.verdict.standing import baseline_point
 
 BURST = 256
@@ -19,6 +21,8 @@ BURST = 256
 _BARE_LAUNCH_S, _LOADED_BYTES_PER_S = 30, 100e6
 # Two rounds can prove almost nothing.
 _FEWEST_ROUNDS = 3
+# With this lead, each round is likely to show the gain that ends a confirmation early.
+_LIKELY_LARGE = 1.7
 
 
 class Costs:
@@ -26,7 +30,7 @@ class Costs:
 
     def __init__(self, shape: ModelShape | None) -> None:
         self._shape = shape
-        self._simulated: dict[tuple[float, float, bool], float] = {}
+        self._simulated: dict[tuple[float, float, bool], tuple[float, float]] = {}
 
     def job_s(self, study: Study, attempt: Attempt, launch: bool) -> float:
         if study.work is None:
@@ -82,6 +86,20 @@ class Costs:
             return choices[0]
         return next((rounds for rounds in choices if rounds and self.confirmation_s(study, rounds) <= seconds), 0)
 
+    def likely_rounds(self, study: Study, most: int) -> int:
+        """Two, where the finalist or a rough simulation of the largest batch promises a large gain."""
+        if not (study.work and study.spec.second_look and most == DEFAULT_ROUNDS):
+            return most
+        if (finalist := next_finalist(study)) and (baseline := baseline_point(study)):
+            promise = lead(study, finalist, baseline)[1]
+        else:
+            load = study.fixed_load or study.loads[-1]
+            own = Attempt(command=study.spec.baseline, load=load)
+            largest = replace(own, command=study.command_for({SEQS: study.work.space.get(SEQS, (UNSET,))[-1]}))
+            theirs, ours = (self._simulate(study, self._batch(study, each, load), load) for each in (own, largest))
+            promise = max(theirs[0] / ours[0], theirs[1] / ours[1]) if SEQS in study.work.space else 1
+        return 2 if promise > _LIKELY_LARGE else most
+
     def _pass_s(self, study: Study, attempt: Attempt, load: float) -> float:
         """A rough simulation, corrected by how it fares on the most similar trial."""
         own = self._batch(study, attempt, load), load
@@ -90,9 +108,9 @@ class Costs:
             doublings = math.log2(self._batch(study, trial, trial.load) / own[0]), math.log2(trial.load / load)
             return math.hypot(2 * doublings[0], doublings[1]), trial.command.key != attempt.command.key
 
-        seconds = self._simulate(study, *own, held_out=attempt.purpose == "round")
+        seconds = self._simulate(study, *own, held_out=attempt.purpose == "round")[0]
         if similar := min(study.measured, key=unlikeness, default=None):
-            guessed = self._simulate(study, self._batch(study, similar, similar.load), similar.load)
+            guessed = self._simulate(study, self._batch(study, similar, similar.load), similar.load)[0]
             seconds *= similar.result.metrics.duration_s / guessed
         return seconds + 0.2
 
@@ -100,7 +118,8 @@ class Costs:
         seqs = attempt.command.number(SEQS) or USUAL_LIMITS[SEQS]
         return min(seqs, load) if study.spec.load_kind == "concurrency" else seqs
 
-    def _simulate(self, study: Study, batch: float, load: float, held_out: bool = False) -> float:
+    def _simulate(self, study: Study, batch: float, load: float, held_out: bool = False) -> tuple[float, float]:
+        """The duration of a pass, and of its mean request."""
         from autotune.predict.cost import StepCost
         from autotune.predict.job import Job, Limits
         from autotune.predict.simulation import simulate
@@ -113,5 +132,6 @@ class Costs:
             lengths = [(max(slot.prompt_tokens, 1), slot.output_tokens or 1) for slot in slots]
             job = Job([each[0] for each in lengths], [each[1] for each in lengths], dues, None if dues else int(load))
             limits = Limits(int(batch), max(int(batch), USUAL_LIMITS[TOKENS]), kv_tokens=work.kv_tokens)
-            self._simulated[key] = simulate(job, limits, StepCost(work.pace.step_s, work.pace.token_s)).duration_s
+            forecast = simulate(job, limits, StepCost(work.pace.step_s, work.pace.token_s))
+            self._simulated[key] = forecast.duration_s, float(forecast.e2e.mean())
         return self._simulated[key]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from autotune.core.confirmation import Confirmation, Decision, Finding
+from autotune.core.confirmation import FIRST_RISK, Confirmation, Decision, Finding
 from autotune.core.gain import Gain, paired_gain, ratio
 from autotune.core.objective import NEAR_BEST, Axis, Metric
 from autotune.core.study import Study
@@ -20,6 +20,9 @@ _WORTHWHILE = 1.02
 _UNPROVEN_LEAD = 1.1
 # Dropping a change claims nothing, so the test of each may take more risk.
 _CHANGE_RISK = 0.05
+# Two rounds are enough if each shows this gain, and their interval at this risk clears none. Where a ratio's noise is
+# up to 25%, chance does both in under 0.2% of studies.
+_LARGE_GAIN, _LARGE_GAIN_RISK = 1.5, 0.025
 # A finalist that is this far behind in each of two rounds will not catch up.
 _HOPELESS = 0.85
 
@@ -30,8 +33,7 @@ def decide(study: Study, confirmation: Confirmation, may_extend: bool) -> Decisi
         return Decision(finding="void")
     rounds, risk = whole_rounds(study, confirmation), confirmation.risk
     if not (first := take_look(confirmation, rounds)):
-        early = _Look(study, confirmation, rounds, risk=0)
-        return early.decision() if confirmation.second_look and early.is_lost() else None
+        return _early(study, confirmation, rounds) if confirmation.second_look else None
     if not confirmation.second_look:
         return _Look(study, confirmation, first[0], risk).decision()
     look = _Look(study, confirmation, first[0], _FIRST_LOOK * risk)
@@ -41,6 +43,16 @@ def decide(study: Study, confirmation: Confirmation, may_extend: bool) -> Decisi
         if may_extend:
             return None
     return look.decision()
+
+
+def _early(study: Study, confirmation: Confirmation, rounds: Sequence[Round]) -> Decision | None:
+    """Before the first look is whole, a large gain can be claimed, and a lost cause given up."""
+    if len(rounds) == 2 and confirmation.risk >= FIRST_RISK:
+        look = _Look(study, confirmation, rounds, _LARGE_GAIN_RISK)
+        if look.is_large_gain():
+            return look.decision()
+    look = _Look(study, confirmation, rounds, risk=0)
+    return look.decision() if look.is_lost() else None
 
 
 def holds_throughput(decision: Decision) -> bool:
@@ -86,6 +98,16 @@ class _Look:
             return False
         ruled_out = (self._gain(finalist, baseline).high or 0) < 1 + NEAR_BEST
         return ruled_out or max(self._ratios(finalist, baseline)) < _HOPELESS
+
+    def is_large_gain(self) -> bool:
+        terms, decision = self.terms, self.decision()
+        if decision.finding != "gain" or decision.winner is None or not holds_throughput(decision):
+            return False
+        rivals = [side for side in (terms.baseline, terms.bridge, terms.incumbent) if side is not None]
+        far_ahead = all(min(self._ratios(decision.winner, side)) > _LARGE_GAIN for side in rivals)
+        within_limits = all(each[decision.winner].result.excess(terms.objective) <= 0 for each in self.rounds)
+        # Two rounds can fail to prove a change that pays, so none that seems to is dropped yet.
+        return far_ahead and within_limits and self._gain(terms.finalist, decision.winner).ratio < _CLOSE_CALL
 
     def is_close_call(self) -> bool:
         terms, decision = self.terms, self.decision()

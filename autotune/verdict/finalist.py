@@ -3,7 +3,7 @@
 import math
 from statistics import stdev
 
-from autotune.core.confirmation import DEFAULT_ROUNDS, Confirmation, Decision
+from autotune.core.confirmation import DEFAULT_ROUNDS, FIRST_RISK, LATER_RISK, Confirmation, Decision
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
@@ -12,8 +12,6 @@ from autotune.verdict.exclusions import is_barred, weakness
 from autotune.verdict.front import choose, lead
 from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing
 
-# All of a study's confirmations share a risk of 2.5%. After the first, each takes half of what is left.
-_RISK, _FIRST_RISK = 0.025, 0.015
 # One trial that leads another by less has shown nothing, and one that leads by more has shown enough.
 _SLIGHT_LEAD, _CLEAR_LEAD = 1.05, 1.25
 _MOST_FALLEN = 5
@@ -118,7 +116,7 @@ def _risk(study: Study) -> float:
         else each.number in looked
         for each in study.confirmations
     )
-    return (_RISK - _FIRST_RISK) / 2**tests if tests else _FIRST_RISK
+    return LATER_RISK / 2**tests if tests else FIRST_RISK
 
 
 def _is_open_to_proof(decision: Decision) -> bool:

@@ -21,4 +21,8 @@ def test_the_estimate_after_the_pilot_is_within_a_quarter(case):
     for steps in range(1, 100):
         if (study := (simulation := Simulation(scenario)).run(kill_after=steps)).work:
             break
-    assert simulation.planner.budget(study).remaining_s() == pytest.approx(whole.spent_s - study.spent_s, rel=0.25)
+    # What a flag other than the batch limits gains cannot be foreseen, so the plan also has a time for a large gain.
+    rounds = 2 if case == "timed" else None
+    assert simulation.planner.budget(study).remaining_s(rounds) == pytest.approx(
+        whole.spent_s - study.spent_s, rel=0.25
+    )

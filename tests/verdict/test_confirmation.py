@@ -1,6 +1,8 @@
 """What is claimed, and what cannot fool it, through the real loop on the simulated pool."""
 
+import re
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from made_up import limited
@@ -300,3 +302,32 @@ def test_a_baseline_that_does_not_start_is_explained_and_lends_no_warnings_to_th
     said = words(Simulation(steady({16: 1, 32: 1.3}), 0, mishaps).run())
     assert "With your command: It has too little state." in said
     assert "Every launch says this" not in said
+
+
+@pytest.mark.parametrize(
+    ("speed", "options", "rounds"), [(3, {}, 2), (1.3, {}, 4), (3, {"second_look": False, "rounds": 4}, 4)]
+)
+def test_a_large_clear_gain_needs_two_rounds_unless_their_number_is_given(speed, options, rounds):
+    study = Simulation(steady({16: speed})).run(**options)
+    assert (outcome(study), len(judge(study).figures)) == ((16, "gain", True), rounds)
+
+
+def test_one_slow_round_of_the_baseline_is_no_large_gain():
+    study = Simulation(steady({16: 1.1}), 0, when(Mishap(slowness=3), 1, purpose="round", flag=None)).run()
+    assert len(judge(study).figures) >= 4
+    assert judge(study).decision.gain.ratio < 1.15
+
+
+def test_a_batch_job_is_told_when_the_tuning_pays_back():
+    study = Simulation(steady({16: 2})).run()
+    verdict, answer = judge(study), fmean(slot.output_tokens for slot in study.work.slots)
+    saved_s = answer / verdict.against[0].throughput - answer / verdict.figures[0].throughput
+    said = re.search(r"pays that back after about ([\d,]+) requests, more than the file's 600", words(study))
+    assert int(said[1].replace(",", "")) == pytest.approx(study.spent_s / saved_s, rel=0.03)
+
+
+def test_the_budget_that_is_named_does_hold_the_study():
+    simulation = Simulation(steady({16: 1.3, 32: 1}))
+    study = simulation.run(budget_s=150)
+    assert not judge(study).confirmed
+    assert outcome(simulation.run(budget_s=simulation.planner.budget(study).enough_s())) == (16, "gain", True)

@@ -9,9 +9,11 @@ from autotune.planner.confirmation import under_way
 from autotune.planner.search.convergence import settings_to_go
 from autotune.report.text import plan
 from autotune.report.text.caveats import SALT_WARNING
-from autotune.report.text.lines import settings_of
+from autotune.report.text.lines import metric_name, percent, settings_of
 from autotune.tuner.listener import Listener, Opening
+from autotune.units import format_duration
 from autotune.verdict.finalist import next_finalist
+from autotune.verdict.judge import judge
 from autotune.verdict.standing import untried
 
 if TYPE_CHECKING:  # Commands that only read a study are spared Optuna's import.
@@ -61,22 +63,32 @@ class Narrator(Listener, ABC):
         elif added and (terms := under_way(study)) and added[-1].round > terms.rounds:
             self._once("The gain is a close call, so it gets more rounds.")
         if len(study.trials) > len(before.trials):
+            self._show_leader(study, opening)
             self._copy(study, opening)
 
     def ended(self, study: Study) -> None:
         assert self._opening
         budget = self._opening.planner.budget(study)
         if study.spec.budget_s and not budget.site.confirm_only:
+            go_on = f"To go on, run the same command with a larger budget, such as {plan.enough_budget(budget)}."
             if under_way(study) or next_finalist(study):
-                self.note(
-                    "The budget cannot hold the confirmation. Run the same command with a larger --budget to go on."
-                )
+                self.note(f"The budget cannot hold the confirmation. {go_on}")
             elif budget.time_left <= 0:
-                self.note("The time budget ran out. Run the same command with a larger --budget to go on.")
+                self.note(f"The time budget ran out. {go_on}")
 
     def closed(self, study: Study) -> None:
         if self._opening and study.trials:
             self._copy(study, self._opening)
+
+    def _show_leader(self, study: Study, opening: Opening) -> None:
+        """When the latest trial has taken the lead."""
+        verdict, latest = judge(study), study.trials[-1]
+        if not verdict or verdict.confirmation or verdict.answer != "use" or verdict.winner.number != latest.number:
+            return
+        gain, left_s = verdict.decision.gain, opening.planner.budget(study).remaining_s()
+        lead = f", with {metric_name(study, verdict.metric)} {percent(gain.ratio, verdict.metric)}" if gain else ""
+        left = f" About {format_duration(left_s)} to go." if left_s else ""
+        self.note(f"  That is the best so far{lead}, unconfirmed.{left}")
 
     def _announce(self, study: Study) -> None:
         if study.work and untried(study) and not settings_to_go(study, study.work.space):

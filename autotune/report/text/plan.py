@@ -1,5 +1,6 @@
 """The plan that a user sees: once before the first launch, and again when that has fixed the work."""
 
+import math
 from statistics import fmean
 
 from autotune.core.study import Study
@@ -66,7 +67,7 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
     spec, budget, live = study.spec, planner.budget(study), is_live(study, planner.site)
     prompts = fmean(slot.prompt_tokens for slot in work.slots)
     cache = f"; the KV cache holds {work.kv_tokens:,} tokens" if work.kv_tokens else ""
-    more = " (more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
+    more = " (two for a large gain, more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
     rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst"
     if not spec.rounds:
         rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
@@ -74,7 +75,8 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         needed_s = budget.costs.confirmation_s(study, spec.rounds)
         rounds = (
             f"{count(spec.rounds, 'round')} would take about {format_duration(needed_s)}, which the "
-            "budget cannot hold beside the search, so the verdict will be unconfirmed"
+            "budget cannot hold beside the search, so the verdict will be unconfirmed; "
+            f"{enough_budget(budget)} would do"
         )
     return [
         ("Search", f"{'; '.join(describe_space(work.space))} ({size(work.space):,} settings)"),
@@ -102,10 +104,17 @@ def _loads(study: Study, loads: tuple[float, ...]) -> str:
     return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(study.load_of(top)) for top in loads[-1:])])
 
 
+def enough_budget(budget: Budget) -> str:
+    minutes = math.ceil(budget.enough_s() / 60)
+    return f"--budget {minutes}m" if minutes < 180 else f"--budget {math.ceil(minutes / 60)}h"
+
+
 def time_left(budget: Budget) -> str:
     limit_s, seconds = budget.study.spec.budget_s, budget.remaining_s()
     if not seconds:
         return "nothing is left to measure"
     limit = f"within a budget of {format_duration(limit_s)}" if limit_s else "with no --budget"
     more = "" if budget.search_space().is_small else ", and more while settings still gain"
-    return f"about {format_duration(seconds)}{more}, {limit}"
+    sooner_s = budget.remaining_s(rounds=2) if budget.study.spec.second_look else seconds
+    sooner = f" ({format_duration(sooner_s)} if the gain is large)" if sooner_s < 0.8 * seconds else ""
+    return f"about {format_duration(seconds)}{sooner}{more}, {limit}"

@@ -1,5 +1,6 @@
 """The verdict in plain words."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -12,7 +13,7 @@ from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.rules import gpus_used
 from autotune.planner.costs import Costs
 from autotune.report.text.caveats import caveats, changes_speculation, failed_checks
-from autotune.report.text.client import client_advice
+from autotune.report.text.client import client_advice, job_seconds
 from autotune.report.text.lines import change, figures, metric_name, percent, point, settings_of
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
@@ -110,7 +111,7 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
         details.append(f"Confirmed in {rounds} of real launches{fresh}, and by a burst of {verdict.burst.load}.")
     if verdict.decision.live_gap:
         details.append(live_gap(verdict.decision))
-    return details + _fallen(study)
+    return details + _fallen(study) + _payback(study, verdict)
 
 
 def _what_is_missing(study: Study) -> list[str]:
@@ -200,6 +201,21 @@ def _headroom(study: Study, verdict: Verdict) -> list[str]:
         return [f"Headroom: none is proven beyond {speed}."]
     lower_bound = ", the highest tried" if verdict.headroom == study.loads[-1] else ""
     return [f"Headroom: it sustained {speed}{lower_bound}, on a longer replay than the search's."]
+
+
+def _payback(study: Study, verdict: Verdict) -> list[str]:
+    """For a batch job, whose time is what the tuning was spent to save."""
+    ours, theirs = (job_seconds(study, side) if side else None for side in (verdict.figures, verdict.against))
+    if not ours or not verdict.confirmed:
+        return []
+    cost, requests = f"Tuning took {format_duration(study.spent_s)}", study.spec.workload.requests
+    if verdict.decision.finding == "baseline unfit":
+        return [f"{cost}."]
+    if not theirs or verdict.decision.finding not in ("gain", "load") or verdict.metric != "throughput":
+        return [f"{cost}, and does not shorten the job."]
+    even = math.ceil(requests * study.spent_s / (theirs - ours)) if theirs > ours else None
+    beyond = f", more than the file's {requests:,}" if even and even > requests else ""
+    return [f"{cost}, and pays that back after about {even:,} requests{beyond}."] if even else [f"{cost}."]
 
 
 def _per_gpu(study: Study, verdict: Verdict) -> list[str]:
