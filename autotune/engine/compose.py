@@ -116,16 +116,22 @@ def _choose(services: Mapping[str, Service], named: list[str]) -> str:
 
 
 def _split(command: Any) -> list[str]:
-    return shlex.split(command) if isinstance(command, str) else [word + "" for word in command or ()]
+    return shlex.split(command) if isinstance(command, str) else list(map(_text, command or ()))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
 
 
 def _options(service: Service) -> Iterator[str]:
     for option, key in SINGLE.items():
         if service.get(key):
-            yield from (f"--{option}", service[key] + "")
+            yield from (f"--{option}", _text(service[key]))
     for option, key in LISTS.items():
         for value in _listed(service.get(key)):
-            yield from (f"--{option}", value + "")
+            yield from (f"--{option}", _text(value))
     yield from (f"--{option}" for option in SWITCHES if service.get(option.replace("-", "_")) == "true")
     for name, limit in service.get("ulimits", {}).items():
         yield from (

@@ -36,6 +36,7 @@ ENVIRONMENT = {
     "FAKE_VLLM_CONFIG": json.dumps({"token_s": 0.001}),
     "EMULATED_GPU": json.dumps({"token_s": 0.001}),
 }
+FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 CONFIG_FILE = "max_num_seqs: 64\nmax-num-batched-tokens: 128\nenable-prefix-caching: false\n"
 
 
@@ -126,7 +127,7 @@ def launch(executable: Path, folder: Path) -> Iterator[Server]:
     with log.open("w") as output:
         process = subprocess.Popen(
             [executable, "serve", MODEL, "--config", config, *flags.split()],
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | ENVIRONMENT | ({} if executable in (FAKE, REAL) else FORKED),
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
