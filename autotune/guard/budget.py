@@ -112,7 +112,7 @@ class Budget:
                 f"About {format_size(max(cache, 0))} is left for the KV cache, and one request of the full context "
                 f"needs about {format_size(needs.one_request)}."
             )
-        if cache < needs.seqs * needs.state_block:
+        if cache + needs.doubt < needs.seqs * needs.state_block:
             return (
                 f"The cache has state for about {cache // needs.state_block:,} sequences, and max-num-seqs is "
                 f"{needs.seqs:,}."

@@ -20,7 +20,7 @@ from autotune.guard.machine import Machine, described_machine, this_machine
 from autotune.tuner.baseline import make_safe, read_given
 from autotune.tuner.options import Options
 from autotune.tuner.readiness import Check, check_machine
-from autotune.units import format_size
+from autotune.units import count, format_size
 
 Rows = list[tuple[str, str]]
 
@@ -185,7 +185,7 @@ def _rows(budget: Budget, command: ServeCommand, shape: ModelShape | None) -> Ro
         each = f"{cache.token_bytes:,} bytes a token"
         each += f" and {format_size(cache.sequence_bytes)} a sequence" if cache.sequence_bytes else ""
         if context and needs.one_request:
-            each += f": {size // needs.one_request:,} requests of the full {context:,} tokens at once"
+            each += f": {count(size // needs.one_request, 'request')} of the full {context:,} tokens at once"
         rows += [
             ("  weights", format_size(needs.weights) + ("" if needs.surely_weights else ", by an estimate")),
             ("  overheads", f"{format_size(needs.activations + needs.fixed)}, for activations and the like"),

@@ -70,14 +70,14 @@ def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, i
 
 @pytest.mark.full
 def test_every_export_keeps_the_container(project, docker):
-    options = ("--gpus", "device=1", "--ipc=host", "--restart", "always", "--oom-score-adj", "5", "-d", "-e", "A=$x")
+    options = ("--gpus", "device=1", "--ipc=host", "--restart", "always", "--pull", "never", "-d", "-e", "A=$x")
     project.run(*STUDY, "--trials", 1, *pasted(project, *options))
     text = project.run("export", "--format", "compose").stdout
     service = yaml.safe_load(text)["services"]["vllm"]
     assert (service["image"], service["command"][0], service["ipc"]) == ("serves", "/model", "host")
     assert service["environment"]["A"] == "$$x"
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
-    assert "not written here: --oom-score-adj 5" in text
+    assert "not written here: --pull never" in text
     unit = project.run("export", "--format", "systemd").stdout
     assert "docker run -v" in unit
     assert " -d " not in unit
@@ -89,7 +89,7 @@ def test_every_export_keeps_the_container(project, docker):
 @pytest.mark.full
 def test_flags_are_learnt_once_for_an_image_and_a_new_image_is_a_new_study(project, docker):
     command = (*STUDY, "--trials", 1, *pasted(project))
-    assert "no flag --max-num-seq" in project.run(*command, "--max-num-seq", "4", status=2).stderr
+    assert "no flag --max-nmu-seqs" in project.run(*command, "--max-nmu-seqs", "4", status=2).stderr
     project.run(*command)
     assert len(project.events("help")) == 1
     docker.image_id = "sha256:2"

@@ -34,7 +34,8 @@ def test_the_key_is_nowhere(real_study):
     assert not [path for path in (real_study, *files) if REAL_KEY.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("format", ["shell", pytest.param("yaml", marks=pytest.mark.full)])
+@pytest.mark.parametrize("format", ["shell", "yaml"])
+@pytest.mark.full
 def test_an_export_starts_a_server_with_those_settings(real_study, tmp_path, format):
     study = autotune.open_study(real_study)
     tuned = next(trial for trial in study.trials if not trial.baseline and trial.state == "complete")

@@ -20,6 +20,10 @@ from emulator import LATEST, OLDER, emulated_vllm
 from fake_vllm import EXECUTABLE as FAKE
 from prometheus_client.parser import text_string_to_metric_families
 
+from autotune.engine.command import Flag
+from autotune.engine.flags import parse_help
+from autotune.engine.spelling import ALIASES, in_full
+
 REAL = Path(os.environ.get("AUTOTUNE_TEST_VLLM") or Path(__file__).parents[2] / ".venv-vllm/bin/vllm")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2048
@@ -84,6 +88,10 @@ class Server:
     def load(self) -> tuple[float, float]:
         metrics = self.metrics()
         return metrics["num_requests_running"], metrics["num_requests_waiting"]
+
+    @property
+    def is_older(self) -> bool:
+        return self.ask("/version")["version"].startswith(OLDER)
 
     def is_ready(self) -> bool:
         assert self.process.poll() is None, self.log.read_text()
@@ -179,7 +187,7 @@ def test_help_shows_aliases_pairs_choices_and_lists(help_text):
     assert "usage: vllm serve [model_tag] [options]" in lines
     assert "SchedulerConfig:" in lines
     assert "  --max-num-seqs MAX_NUM_SEQS" in lines
-    assert "  --enable-prefix-caching, --no-enable-prefix-caching" in lines
+    assert re.search(r"^  --enable-prefix-caching, --(no-enable|disable)-prefix-caching$", help_text, re.MULTILINE)
     assert "  --dtype {auto,bfloat16,float,float16,float32,half}" in lines
     assert "  --api-key API_KEY [API_KEY ...]" in lines
     assert re.search(r"^  --tensor-parallel-size.*, -tp TENSOR_PARALLEL_SIZE$", help_text, re.MULTILINE)
@@ -187,7 +195,10 @@ def test_help_shows_aliases_pairs_choices_and_lists(help_text):
 
 
 @pytest.mark.full
-def test_every_flag_of_the_fake_is_spelt_as_the_engine_spells_it(help_text):
+def test_every_flag_of_the_fake_is_spelt_as_the_engine_spells_it(executable, help_text):
+    if executable not in (FAKE, REAL):
+        pytest.skip("the fake has the flags of the CPU build's version")
+
     def spellings(text: str) -> set[frozenset[str]]:
         heads = re.findall(r"^  (-.*?)(?:  .*)?$", text, re.MULTILINE)
         return {frozenset(re.findall(r"(?:^|, )(-[\w-]+)", head)) for head in heads}
@@ -195,6 +206,13 @@ def test_every_flag_of_the_fake_is_spelt_as_the_engine_spells_it(help_text):
     fake = spellings(run(FAKE, "serve", "--help=all").stdout)
     assert len(fake) > 50
     assert fake <= spellings(help_text)
+
+
+@pytest.mark.full
+def test_the_flags_that_autotune_completes_are_the_start_of_no_other(help_text):
+    names = parse_help(help_text)
+    assert {"no-enable-prefix-caching", "kv-cache-memory-bytes"} <= names.keys()
+    assert [name for name in names if in_full(Flag(name)).name != name and name not in ALIASES] == []
 
 
 @pytest.mark.full
@@ -215,7 +233,8 @@ def test_log_reports_start_up(server):
     assert f"Using max model len {CONTEXT}" in log
     assert "Loading weights took" in log
     assert "init engine (profile" in log
-    assert re.search(r"[CG]PU KV cache size: 23,296 tokens, Maximum concurrency for 2,048 tokens", log)
+    assert re.search(r"[CG]PU KV cache size: 23,296 tokens", log)
+    assert "Maximum concurrency for 2,048 tokens per request: 11.3" in log
 
 
 def test_log_shows_how_the_command_line_was_read(server):
@@ -224,7 +243,8 @@ def test_log_shows_how_the_command_line_was_read(server):
     assert "'max_num_batched_tokens': 128" in given
     assert "'kv_cache_memory_bytes': 1073741824" in given
     assert "'override_generation_config': {'temperature': 0}" in given
-    assert "'api_key': '***'" in given
+    # Older engines log the key, so autotune scrubs every line.
+    assert "'api_key': '***'" in given or server.is_older
 
 
 def test_false_in_a_config_file_is_dropped(server):
@@ -297,26 +317,31 @@ def test_a_text_completion_defaults_to_16_tokens(server):
 
 
 @pytest.mark.full
-def test_an_answer_is_silently_shortened_at_the_context_limit(server):
+def test_an_answer_past_the_context_limit_is_silently_shortened_or_by_an_older_engine_refused(server):
     answer = server.ask(TEXT, prompt=words(CONTEXT - 5), max_tokens=200, ignore_eos=True)
-    assert answer["usage"]["completion_tokens"] == 5
-    assert answer["choices"][0]["finish_reason"] == "length"
+    if server.is_older:
+        assert answer["error"]["code"] == 400
+    else:
+        assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (5, "length")
+    assert server.ask(TEXT, prompt=words(CONTEXT - 5), max_tokens=5, ignore_eos=True)["usage"]["completion_tokens"] == 5
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"prompt": words(CONTEXT + 1)}, f"maximum context length is {CONTEXT} tokens"),
-        ({"prompt": words(CONTEXT)}, "max_tokens must be at least 1, got 0"),
-        ({"prompt": "Hello", "max_tokens": CONTEXT + 1}, f"cannot be greater than max_model_len={CONTEXT}"),
+        ({"prompt": words(CONTEXT)}, "max_tokens must be at least 1, got 0|maximum context length"),
+        ({"prompt": "Hello", "max_tokens": CONTEXT + 1}, f"cannot be greater than max_model_len=.*{CONTEXT}"),
         ({"prompt": "Hello", "cache_salt": "a/b"}, "cache_salt"),
     ],
     ids=["prompt too long", "no room to answer", "max_tokens over the context", "slash in the salt"],
 )
 def test_a_request_that_cannot_be_served_gets_400_before_any_stream(server, body, message):
+    if "cache_salt" in body and server.is_older:
+        pytest.skip("older engines take any salt")
     with server.open(TEXT, body | {"stream": True}) as response:
         assert response.status == 400
-        assert message in json.load(response)["error"]["message"]
+        assert re.search(message, json.load(response)["error"]["message"])
 
 
 @pytest.mark.parametrize(("path", "content"), [(CHAT, {"messages": HELLO}), (TEXT, {"prompt": "雨の日, 2 km"})])

@@ -119,7 +119,7 @@ def test_reading_writes_nothing(released):
 
 @pytest.mark.parametrize(
     "name",
-    [each if each in ("confirmed", "interrupted") else pytest.param(each, marks=pytest.mark.full) for each in STUDIES],
+    [each if each == "confirmed" else pytest.param(each, marks=pytest.mark.full) for each in STUDIES],
 )
 def test_a_study_resumes(released, db, name):
     old = STUDIES[name]

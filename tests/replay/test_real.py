@@ -60,7 +60,7 @@ def test_filler_has_the_exact_length_and_shares_only_within_a_pass(endpoint):
     assert run(endpoint, requests[4:5], 1)[2].cache_hit_rate == 0
 
 
-def test_an_answer_with_a_grammar_can_be_held_to_a_length(endpoint):
+def test_an_answer_with_a_grammar_ends_by_itself_and_can_be_capped(endpoint):
     requests = [Request(line=1, index=0, messages=QUESTION, params=SHAPED, max_tokens=20)]
-    assert run(endpoint, requests, None)[1].metrics.output_tokens < 20
-    assert run(endpoint, requests, 20)[1].metrics.output_tokens == 20
+    assert run(endpoint, requests, 20)[1].metrics.output_tokens < 20
+    assert run(endpoint, requests, 3)[1].metrics.output_tokens == 3

@@ -125,7 +125,7 @@ def test_doctor_refuses_bad_input(project, options, command, words):
             "dgx-spark",
             "compressed -tp 2 --nnodes 2 --kv-cache-dtype fp8 --gpu-memory-utilization 0.75",
             0,
-            "1 requests",
+            "1 request of",
         ),
         ("h100", "oss --gpu-memory-utilization 0.9", 0, "may not start"),
         ("dgx-spark", "oss-config --gpu-memory-utilization 0.8", 0, FINE),

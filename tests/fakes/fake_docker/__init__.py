@@ -23,7 +23,7 @@ def _run_parser():
     parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False)
     for names in ("-d --detach", "-i", "-t", "--rm"):
         parser.add_argument(*names.split(), action="store_true")
-    for names in ("--name", "--entrypoint", "--gpus", "--ipc", "--network", "--restart", "--oom-score-adj"):
+    for names in ("--name", "--entrypoint", "--gpus", "--ipc", "--network", "--restart", "--oom-score-adj", "--pull"):
         parser.add_argument(*names.split())
     for names in ("-e --env", "-v --volume", "-p --publish"):
         parser.add_argument(*names.split(), action="append", default=[])
