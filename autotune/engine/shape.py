@@ -149,8 +149,8 @@ def _cache_type(quantized: Config) -> str | None:
     if isinstance(scheme, dict):
         return {8: "fp8", 4: "nvfp4"}.get(scheme.get("num_bits", 0))
     named = str(scheme or quantized.get("quantization", quantized).get("kv_cache_quant_algo")).lower()
-    by_modelopt = "modelopt" in f"{quantized.get('quant_method')} {quantized.get('producer')}"
-    return named if by_modelopt and named in ("fp8", "nvfp4") else None
+    method = quantized.get("producer" if "quantization" in quantized else "quant_method")
+    return named if "modelopt" in str(method) and named in ("fp8", "nvfp4") else None
 
 
 def _quantized_width(method: object) -> float:

@@ -143,9 +143,9 @@ def _budget(
     elif doubt := budget.tight():
         found.warnings.append(f"vLLM may not start. {doubt} Lower --max-num-seqs or --max-model-len.")
     found.warnings += _dangers(command, safe, budget, accountant)
-    if safe.env[COMPILERS] != command.env.get(COMPILERS) and machine.gpus:
+    if machine.gpus and int(safe.env[COMPILERS]) < (command.number(COMPILERS) or machine.cores):
         found.remarks.append(
-            f"Set MAX_JOBS={safe.env[COMPILERS]}: otherwise kernel compilation can start twenty jobs of 3 to 8 GiB."
+            f"Set MAX_JOBS={safe.env[COMPILERS]}: otherwise kernel compilation can start more jobs of 3 to 8 GiB than fit."
         )
     return safe
 
