@@ -145,7 +145,7 @@ def _budget(
     found.warnings += _dangers(command, safe, budget, accountant)
     if machine.gpus and int(safe.env[COMPILERS]) < (command.number(COMPILERS) or machine.cores):
         found.remarks.append(
-            f"Set MAX_JOBS={safe.env[COMPILERS]}: otherwise kernel compilation can start more jobs of 3 to 8 GiB than fit."
+            f"Set MAX_JOBS={safe.env[COMPILERS]}: kernel compilers take 3 to 8 GiB each, and more may not fit."
         )
     return safe
 
