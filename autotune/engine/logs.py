@@ -20,6 +20,7 @@ _PHASES = {
     _SERVING: r"init engine \(profile|Starting vLLM (API )?server|Application startup complete",
 }
 _KEPT_WARNINGS = 32
+_WARM_SET_UP_S = 120
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _REQUEST = re.compile(r"^.*(?:Received request|Request \S+ details).*$", re.MULTILINE)
 
@@ -38,6 +39,13 @@ class Facts:
     kv_tokens: int | None = None
     weight_bytes: int | None = None
     warnings: tuple[str, ...] = ()
+    once_s: float = 0
+    """What its start-up spent on downloading and compiling, which later launches find done."""
+
+
+def warm_start_s(start_s: float | None, facts: Facts | None) -> float | None:
+    """How long the same launch would take to start again."""
+    return start_s and max(start_s - (facts.once_s if facts else 0), min(start_s, 1))
 
 
 def plain(log: str) -> str:
@@ -52,7 +60,17 @@ def read_facts(log: str) -> Facts:
         _cache_tokens(log),
         int(float(weights[-1]) * GIB) if weights else None,
         tuple(dict.fromkeys(text.strip()[:300] for text in warnings))[:_KEPT_WARNINGS],
+        _once_s(log),
     )
+
+
+def _once_s(log: str) -> float:
+    def seconds(pattern: str) -> float:
+        return max(map(float, re.findall(rf"{pattern} (\d+\.?\d*) s", log)), default=0)
+
+    # Kernel builds log no time of their own, but they are what makes the engine's set-up take long.
+    compiling = max(seconds(r"torch\.compile (?:takes|took)"), seconds(r"init engine \(.*\) took") - _WARM_SET_UP_S)
+    return seconds(r"Time spent downloading weights for .*:") + compiling
 
 
 def _cache_tokens(log: str) -> int | None:

@@ -47,10 +47,11 @@ class Costs:
         """To start, warm up and stop."""
         if not (starts := [launch.start_s for launch in study.launches if launch.start_s]):
             return _BARE_LAUNCH_S + (self._shape.stored_bytes / _LOADED_BYTES_PER_S if self._shape else 0)
+        first_s = next(launch.warm_start_s for launch in study.launches if launch.warm_start_s)
         work = study.work
         warm_up_s = 2 * work.pace.token_s * work.longest[0].prompt_tokens + 24 * work.pace.step_s if work else 0
         # The first launch may also download and compile.
-        return 1.1 * median(starts[1:] or starts) + warm_up_s + 0.3
+        return 1.1 * median(starts[1:] or [first_s]) + warm_up_s + 0.3
 
     def burst_s(self, study: Study) -> float:
         """Long enough for the batch and the KV cache to fill, which is when memory peaks."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune.core.spec import Spec
 from autotune.core.work import LONGER, Work
+from autotune.engine.logs import warm_start_s
 from autotune.engine.space import Space, default_space
 from autotune.replay.calls import Call, Fit, Sampling, Slot, cycle, fit_to_context, make_calls, too_long
 from autotune.replay.load import Load, schedule
@@ -74,7 +75,7 @@ class Pilot:
         status = self._worker.status
         kv_tokens = status.facts.kv_tokens if status.facts else None
         kv_sequences = kv_tokens and kv_tokens / fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in first)
-        sizing = Sizing(pace, first, status.start_s or 0, spec.budget_s)
+        sizing = Sizing(pace, first, warm_start_s(status.start_s, status.facts) or 0, spec.budget_s)
         most = min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2)
         loads = spec.loads or (
             _DEFAULT_SPEEDS if spec.load_kind == "speed" else sizing.concurrencies(max(most, 1), spec.requests)

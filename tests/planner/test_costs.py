@@ -1,10 +1,14 @@
 """The plan's time."""
 
 import pytest
+from made_up import made_up_study
 from simulated.pool import Simulation
 from simulated.scenarios import NOISE, QUIET, Traffic, with_worth
 
+from autotune.core.launch import LaunchRecord
 from autotune.engine.live import SEQS
+from autotune.engine.logs import read_facts
+from autotune.planner.costs import Costs
 
 CASES = {
     "launches": with_worth({16: 1.5, 32: 1, 64: 1}, options={"loads": (4, 16)}),
@@ -26,3 +30,19 @@ def test_the_estimate_after_the_pilot_is_within_a_quarter(case):
     assert simulation.planner.budget(study).remaining_s(rounds) == pytest.approx(
         whole.spent_s - study.spent_s, rel=0.25
     )
+
+
+@pytest.mark.parametrize(
+    ("log", "seconds"),
+    [
+        ("Time spent downloading weights for org/m: 3000.5 seconds\ntorch.compile took 99.5 s in total", 500),
+        ("init engine (profile, create kv cache, warmup model) took 3220.00 seconds", 500),
+        ("", 3600),
+    ],
+)
+def test_what_only_the_first_launch_does_is_not_counted_for_later_ones(log, seconds):
+    study = made_up_study()
+    study = study.with_entries(
+        [LaunchRecord(number=0, command=study.spec.baseline, start_s=3600, facts=read_facts(log))]
+    )
+    assert Costs(None).launch_s(study) == pytest.approx(1.1 * seconds, abs=1)
