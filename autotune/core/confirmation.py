@@ -78,6 +78,10 @@ class Confirmation:
     decision: Decision | None = None
 
     @property
+    def rivals(self) -> list[int]:
+        """The sides that the finalist must beat."""
+        return [side for side in (self.baseline, self.bridge, self.incumbent) if side is not None]
+
+    @property
     def sides(self) -> list[int]:
-        named = (self.baseline, self.bridge, self.incumbent, *self.simpler, self.finalist)
-        return list(dict.fromkeys(side for side in named if side is not None))
+        return list(dict.fromkeys([*self.rivals, *self.simpler, self.finalist]))

@@ -6,7 +6,7 @@ from typing import Literal
 from autotune.core.measurement import Attempt
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import limits_for
-from autotune.engine.logs import Facts, warm_start_s
+from autotune.engine.logs import Facts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,6 @@ class LaunchRecord:
     @property
     def until(self) -> float:
         return self.started + self.seconds
-
-    @property
-    def warm_start_s(self) -> float | None:
-        return warm_start_s(self.start_s, self.facts)
 
     def serves(self, command: ServeCommand) -> bool:
         """Whether it is this command's engine, or can act as it."""

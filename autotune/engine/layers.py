@@ -13,10 +13,11 @@ _FULL, _SLIDING, _CHUNKED, _RECURRENT, _NONE = (
     "mamba",
     "mlp",
 )
+FEED_FORWARD = (_NONE, "moe", "E", "-")
 _KINDS = {
     **dict.fromkeys((_FULL, "attention", "deepseek_sparse_attention", "*"), _FULL),
     **dict.fromkeys((_RECURRENT, "linear_attention", "M"), _RECURRENT),
-    **dict.fromkeys((_NONE, "moe", "E", "-"), _NONE),
+    **dict.fromkeys(FEED_FORWARD, _NONE),
     _SLIDING: _SLIDING,
     _CHUNKED: _CHUNKED,
 }

@@ -43,9 +43,9 @@ class Facts:
     """What its start-up spent on downloading and compiling, which later launches find done."""
 
 
-def warm_start_s(start_s: float | None, facts: Facts | None) -> float | None:
-    """How long the same launch would take to start again."""
-    return start_s and max(start_s - (facts.once_s if facts else 0), min(start_s, 1))
+def warm_start_s(start_s: float | None, facts: Facts | None) -> float:
+    """How long the same launch would take to start again. 0 if it never started."""
+    return max(start_s - (facts.once_s if facts else 0), min(start_s, 1)) if start_s else 0
 
 
 def plain(log: str) -> str:

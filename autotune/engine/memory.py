@@ -12,7 +12,7 @@ KV_BYTES = "kv-cache-memory-bytes"
 COMPILERS = "MAX_JOBS"
 # Unless told otherwise vLLM takes 0.9 or 0.92 of the memory, and from 0.35 all that is free.
 DEFAULT_SHARE = 0.92
-_EXTENSIBLE = "enable-extensible-kv-cache"
+EXTENSIBLE = "enable-extensible-kv-cache"
 
 # More of any of these takes more memory.
 _DEMANDS = {
@@ -27,7 +27,7 @@ _HIGHEST_DEFAULT = {SEQS: 1024, TOKENS: 16384}
 
 def takes_what_is_free(flags: Catalogue | None) -> bool:
     """Whether this vLLM grows its cache into all free memory, unless it is given a share."""
-    return _EXTENSIBLE in (flags or ())
+    return EXTENSIBLE in (flags or ())
 
 
 def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.rules import TENSOR
 from autotune.engine.shape import ModelShape
 from autotune.units import GIB
 
@@ -42,7 +43,7 @@ def on_gpu(command: ServeCommand, shape: ModelShape, name: str, memory: int) -> 
     vectors = tokens * shape.hidden * shape.width(command)
     experts = _EXPERT_VECTORS * vectors if shape.experts > 1 else 0
     graphs = 0 if command.get("enforce-eager") else _EXPERT_GRAPHS if shape.experts > 1 else _GRAPHS
-    communication = int(_COMMUNICATION * memory) if (command.number("tensor-parallel-size") or 1) > 1 else 0
+    communication = int(_COMMUNICATION * memory) if (command.number(TENSOR) or 1) > 1 else 0
     return Overheads(
         seqs,
         tokens,

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from autotune.engine.command import ServeCommand
-from autotune.engine.layers import Attention, Config, Layers, Recurrent, cache_layers, layer_types
+from autotune.engine.layers import FEED_FORWARD, Attention, Config, Layers, Recurrent, cache_layers, layer_types
 
 WIDTHS = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
 # Of other families the config may not tell all that the cache holds.
@@ -169,7 +169,7 @@ def _parameters(text: Config, layers: Layers) -> float:
     query = heads * (text.get("head_dim") or hidden // heads)
     key_value = max((each.heads * each.values for each, _ in layers if isinstance(each, Attention)), default=0)
     embeddings = text.get("vocab_size", 0) * hidden * (1 if text.get("tie_word_embeddings") else 2)
-    if apart := sum(name in ("moe", "mlp", "E", "-") for name in types):
+    if apart := sum(name in FEED_FORWARD for name in types):
         # Each layer is a mixer or a feed-forward block, and the latter has no gate.
         feed_forward = apart * 2 * inner * _experts(text) * (text.get("moe_latent_size") or hidden)
         return float((len(types) - apart) * hidden * 4 * query + feed_forward + embeddings)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from autotune.engine.command import ServeCommand, Settings
 from autotune.engine.kv_cache import KvCache
-from autotune.engine.memory import COMPILERS, DEFAULT_SHARE, KV_BYTES, SHARE
+from autotune.engine.memory import COMPILERS, DEFAULT_SHARE, EXTENSIBLE, KV_BYTES, SHARE
 from autotune.engine.overheads import on_cpu, on_gpu
 from autotune.engine.rules import context_length, gpus_used
 from autotune.engine.shape import ModelShape
@@ -159,7 +159,7 @@ class Accountant:
         return Budget(pool, total, room, engine, margin, needs, fixed)
 
     def fills_the_gpu(self, command: ServeCommand) -> bool:
-        unbounded = command.get(SHARE) is None and command.get("enable-extensible-kv-cache") is not False
+        unbounded = command.get(SHARE) is None and command.get(EXTENSIBLE) is not False
         return self.takes_what_is_free and unbounded and not self.machine.unified
 
     def why_not(

@@ -8,8 +8,8 @@ from autotune.core.confirmation import DEFAULT_ROUNDS, Confirmation
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.core.work import LONGER
-from autotune.engine.command import UNSET
 from autotune.engine.live import SEQS, TOKENS, USUAL_LIMITS
+from autotune.engine.logs import warm_start_s
 from autotune.engine.shape import ModelShape
 from autotune.replay.load import schedule
 from autotune.verdict.finalist import next_finalist, terms_for
@@ -45,13 +45,14 @@ class Costs:
 
     def launch_s(self, study: Study) -> float:
         """To start, warm up and stop."""
-        if not (starts := [launch.start_s for launch in study.launches if launch.start_s]):
+        if not (started := [launch for launch in study.launches if launch.start_s]):
             return _BARE_LAUNCH_S + (self._shape.stored_bytes / _LOADED_BYTES_PER_S if self._shape else 0)
-        first_s = next(launch.warm_start_s for launch in study.launches if launch.warm_start_s)
         work = study.work
         warm_up_s = 2 * work.pace.token_s * work.longest[0].prompt_tokens + 24 * work.pace.step_s if work else 0
         # The first launch may also download and compile.
-        return 1.1 * median(starts[1:] or [first_s]) + warm_up_s + 0.3
+        first, *later = started
+        starts = [launch.start_s or 0 for launch in later] or [warm_start_s(first.start_s, first.facts)]
+        return 1.1 * median(starts) + warm_up_s + 0.3
 
     def burst_s(self, study: Study) -> float:
         """Long enough for the batch and the KV cache to fill, which is when memory peaks."""
@@ -93,12 +94,14 @@ class Costs:
             return most
         if (finalist := next_finalist(study)) and (baseline := baseline_point(study)):
             promise = lead(study, finalist, baseline)[1]
+        elif SEQS not in study.work.space:
+            return most
         else:
             load = study.fixed_load or study.loads[-1]
             own = Attempt(command=study.spec.baseline, load=load)
-            largest = replace(own, command=study.command_for({SEQS: study.work.space.get(SEQS, (UNSET,))[-1]}))
+            largest = replace(own, command=study.command_for({SEQS: study.work.space[SEQS][-1]}))
             theirs, ours = (self._simulate(study, self._batch(study, each, load), load) for each in (own, largest))
-            promise = max(theirs[0] / ours[0], theirs[1] / ours[1]) if SEQS in study.work.space else 1
+            promise = max(theirs[0] / ours[0], theirs[1] / ours[1])
         return 2 if promise > _LIKELY_LARGE else most
 
     def _pass_s(self, study: Study, attempt: Attempt, load: float) -> float:

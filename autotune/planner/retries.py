@@ -17,9 +17,10 @@ _CHANCY: set[Cause] = {"crash", "stall", "dropped", "refused", "short"}
 _PASSES, _LAUNCHES = 4, 2
 # A shorter pause than this share of a pass is lost in the noise.
 _HARMLESS_PAUSE = 0.01
-_COMPILING_S = 3
 # So is a drop that raises a latency by less than this factor.
 _HARMLESS_DROP = 1.05
+# Compiling a kernel counts as a pause of this length.
+_COMPILING_S = 3
 # One launch's memory trips every watchdog on the host, within moments of each other.
 _TOGETHER_S = 30
 _SMALLER_CACHE = 0.95

@@ -142,9 +142,16 @@ class Driver:
             share = host.command.number(SHARE) or DEFAULT_SHARE
             available, gpus = settle(self._footprint, spec.floor, lambda: worker.run(look, devices), self._wait, share)
             self._footprint = Footprint(available, available, gpus)
-            order = Order(host.command, spec.floor, spec.stall_timeout, context.secrets, live=job.subclass)
-            order = replace(order, devices=worker.devices, launches=context.machine.launches)
-            order = replace(order, start_timeout=spec.start_timeout)
+            order = Order(
+                host.command,
+                spec.floor,
+                spec.stall_timeout,
+                context.secrets,
+                start_timeout=spec.start_timeout,
+                live=job.subclass,
+                devices=worker.devices,
+                launches=context.machine.launches,
+            )
             with context.numbering:
                 record = LaunchRecord(
                     number=next(context.launch_numbers),

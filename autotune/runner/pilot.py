@@ -75,7 +75,7 @@ class Pilot:
         status = self._worker.status
         kv_tokens = status.facts.kv_tokens if status.facts else None
         kv_sequences = kv_tokens and kv_tokens / fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in first)
-        sizing = Sizing(pace, first, warm_start_s(status.start_s, status.facts) or 0, spec.budget_s)
+        sizing = Sizing(pace, first, warm_start_s(status.start_s, status.facts), spec.budget_s)
         most = min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2)
         loads = spec.loads or (
             _DEFAULT_SPEEDS if spec.load_kind == "speed" else sizing.concurrencies(max(most, 1), spec.requests)

@@ -103,8 +103,7 @@ class _Look:
         terms, decision = self.terms, self.decision()
         if decision.finding != "gain" or decision.winner is None or not holds_throughput(decision):
             return False
-        rivals = [side for side in (terms.baseline, terms.bridge, terms.incumbent) if side is not None]
-        far_ahead = all(min(self._ratios(decision.winner, side)) > _LARGE_GAIN for side in rivals)
+        far_ahead = all(min(self._ratios(decision.winner, side)) > _LARGE_GAIN for side in terms.rivals)
         within_limits = all(each[decision.winner].result.excess(terms.objective) <= 0 for each in self.rounds)
         # Two rounds can fail to prove a change that pays, so none that seems to is dropped yet.
         return far_ahead and within_limits and self._gain(terms.finalist, decision.winner).ratio < _CLOSE_CALL
@@ -115,9 +114,10 @@ class _Look:
             return True
         if decision.finding not in ("no gain", "load", "not better"):
             return False
-        rivals = [side for side in (terms.baseline, terms.bridge, terms.incumbent) if side is not None]
-        ahead = [median(self._ratios(terms.finalist, side)) > _CLOSE_CALL or self._misses(side) for side in rivals]
-        return all(ahead) and self._keeps_throughput(terms.finalist, rivals[0])
+        ahead = [
+            median(self._ratios(terms.finalist, side)) > _CLOSE_CALL or self._misses(side) for side in terms.rivals
+        ]
+        return all(ahead) and self._keeps_throughput(terms.finalist, terms.rivals[0])
 
     def _won(self, finding: Finding, winner: int) -> Decision:
         terms, baseline, bridge = self.terms, self.terms.baseline, self.terms.bridge

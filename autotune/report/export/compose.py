@@ -4,12 +4,12 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from autotune.engine.command import Container, ServeCommand
 from autotune.engine.compose import LISTS, SINGLE, SWITCHES
+from autotune.engine.compose_file import Service
 from autotune.engine.devices import VISIBLE, visible_devices
 from autotune.engine.installation import is_cpu_build
 from autotune.engine.rules import gpus_used
@@ -22,8 +22,6 @@ _FILE_FLAGS = (
     *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
     *("tool-parser-plugin", "reasoning-parser-plugin", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"),
 )
-
-Service = dict[str, Any]
 
 
 def render(chosen: Recommendation) -> str:

@@ -69,12 +69,15 @@ class Narrator(Listener, ABC):
     def ended(self, study: Study) -> None:
         assert self._opening
         budget = self._opening.planner.budget(study)
-        if study.spec.budget_s and not budget.site.confirm_only:
-            go_on = f"To go on, run the same command with a larger budget, such as {plan.enough_budget(budget)}."
-            if under_way(study) or next_finalist(study):
-                self.note(f"The budget cannot hold the confirmation. {go_on}")
-            elif budget.time_left <= 0:
-                self.note(f"The time budget ran out. {go_on}")
+        if not study.spec.budget_s or budget.site.confirm_only:
+            return
+        if under_way(study) or next_finalist(study):
+            why = "The budget cannot hold the confirmation."
+        elif budget.time_left <= 0:
+            why = "The time budget ran out."
+        else:
+            return
+        self.note(f"{why} To go on, run the same command with a larger budget, such as {plan.enough_budget(budget)}.")
 
     def closed(self, study: Study) -> None:
         if self._opening and study.trials:
