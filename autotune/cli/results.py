@@ -13,7 +13,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
 from autotune.report.summary import choices
-from autotune.report.text.lines import drift_marks, marks
+from autotune.report.text.lines import axis_name, drift_marks, marks
 from autotune.report.text.verdict import explain
 from autotune.units import count, format_duration
 from autotune.verdict.front import front
@@ -77,7 +77,7 @@ def _print_table(study: Study, title: str, trials: Sequence[Measurement], notes:
         study.spec.load_kind,
         "tokens/s",
         *["per GPU"] * per_gpu,
-        str(study.spec.objective.latency),
+        axis_name(study),
     ):
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     table.add_column("")

@@ -7,6 +7,7 @@ from autotune.core.objective import Objective
 from autotune.core.spec import Spec
 from autotune.core.work import Work
 from autotune.replay.answers import Drift
+from autotune.replay.wave import Batch
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,38 @@ class StopRule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WindowPlan:
+    batch: Batch
+    """As far as the limits and the load allow. The launch's KV cache may hold fewer."""
+    request_cache: float
+    """What a running request takes of that cache."""
+    token_s: float
+    """The time per token to expect."""
+    usual_token_s: float
+    """The same for the baseline, as first estimated."""
+    ahead: int
+    """The requests that are expected to begin in the window."""
+    fresh: int
+    """The requests to prepare, after the first wave."""
+    turn: int | None
+    """For a round, its number."""
+    longest_s: float
+    first_tokens: int
+    rival: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     attempt: Attempt
     spec: Spec
     work: Work | None
-    """None makes it the pilot, which fixes the work and measures no trial."""
+    """None makes it the pilot, which fixes the work. It is a trial too, if it has to sample answers for a window."""
     host: Attempt | None
     """The launch to make for it. None uses the worker's running engine."""
     subclass: bool = False
     """Whether that launch loads the scheduler subclass, so that its limits can be lowered."""
+    probe: bool = False
+    """Whether that launch's steps are timed first."""
     alone: bool = False
     """Whether no other launch may run beside it."""
     stagger_s: float = 0
@@ -48,5 +72,6 @@ class Job:
     known_drift: Drift | None = None
     """That of the same changes in an earlier trial, which spares the check."""
     stop: StopRule | None = None
+    window: WindowPlan | None = None
     burst_s: float | None = None
     time_left_s: float | None = None

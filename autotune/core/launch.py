@@ -9,6 +9,19 @@ from autotune.engine.live import limits_for
 from autotune.engine.logs import Facts
 
 
+@dataclass(frozen=True)
+class Probe:
+    """Identical requests that were sent at once, with their mean first-token time and median time per token."""
+
+    sequences: int
+    prompt_tokens: int
+    output_tokens: int
+    ttft: float
+    tpot: float
+    kv_use: float | None = None
+    """The share of the KV cache that each took."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchRecord:
     """Stored before the engine starts and before each pass, so that a frozen host leaves its cause."""
@@ -38,6 +51,7 @@ class LaunchRecord:
     """Why the scheduler subclass did not work."""
     ignores_salt: bool = False
     """Whether its prefix cache lasts from one pass to the next, whatever their `cache_salt`."""
+    probes: tuple[Probe, ...] = ()
     idle_memory: int | None = None
     memory: tuple[tuple[float, int], ...] = ()
     """Seconds since the start, and the lowest available bytes."""

@@ -11,6 +11,7 @@ from autotune.guard.gpu import GpuUse
 from autotune.replay.answers import Drift
 from autotune.replay.metrics import Metrics, Timing, values_of
 from autotune.replay.watch import EngineUse
+from autotune.replay.window import Stretch
 from autotune.units import format_duration
 
 Setback = Literal["unsafe", "failed", "invalid", "stopped", "interrupted"]
@@ -34,6 +35,7 @@ Cause = Literal[
     "neighbour",
     "other process",
     "small cache",
+    "unsettled",
     "worker lost",
     "watchdog lost",
     "run ended",
@@ -48,7 +50,7 @@ Cause = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The figures of one pass."""
+    """The figures of one pass, or of one window."""
 
     throughput: float
     """The output tokens a second by which it is ranked."""
@@ -63,6 +65,13 @@ class Result:
     machine_shared: bool = False
     compiled: bool = False
     """Whether the engine stopped to compile a kernel."""
+    largest_step: int | None = None
+    """No step had more tokens, by the scheduler subclass's count."""
+    window: Stretch | None = None
+    """Set for a window, whose `timings` are then those that its sample would have in a long job."""
+
+    def projects(self, axis: Axis) -> bool:
+        return self.window is not None and axis.measure in self.window.projected
 
     def figure(self, axis: Axis) -> float | None:
         """None where no request has it, as answers of one token have no time per token."""
@@ -97,7 +106,8 @@ class Result:
     def misses(self, objective: Objective) -> list[str]:
         """Each limit that it is over, in words."""
         misses = [
-            f"{slo.axis} was {format_duration(figure)} against {format_duration(slo.seconds)}"
+            f"{slo.axis} was {'projected at ' * self.projects(slo.axis)}{format_duration(figure)} "
+            f"against {format_duration(slo.seconds)}"
             for slo in objective.slos
             if (figure := self.figure(slo.axis)) and figure > slo.seconds
         ]
@@ -107,14 +117,14 @@ class Result:
 
     def goodput(self, objective: Objective) -> float | None:
         """The throughput of the requests that were each within every limit."""
-        if not objective.slos or not self.metrics.output_tokens:
+        if not objective.slos or not (made := sum(each.output_tokens for each in self.timings if not each.error)):
             return None
         good = sum(
             timing.output_tokens
             for timing in self.timings
             if timing.ok and all((getattr(timing, slo.axis.measure) or 0) <= slo.seconds for slo in objective.slos)
         )
-        return self.throughput * good / self.metrics.output_tokens
+        return self.throughput * good / made
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Self
 from autotune.core.confirmation import Confirmation
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Measurement
-from autotune.core.objective import Objective
+from autotune.core.objective import Axis, Objective
 from autotune.core.outcome import Result
 from autotune.core.spec import Spec
 from autotune.core.work import Work
@@ -164,6 +164,10 @@ class Study:
 
     def load_of(self, level: float) -> Load:
         return Load(self.spec.load_kind, level)
+
+    def projects(self, axis: Axis) -> bool:
+        """Whether any trial's figure on this axis is a projection."""
+        return any(trial.result.projects(axis) for trial in self.measured)
 
     def latency(self, result: Result) -> float:
         return result.latency(self.spec.objective.latency)

@@ -14,6 +14,22 @@ _SPARSE_FP8_EXTRA = 80
 
 
 @dataclass(frozen=True)
+class CacheNeed:
+    """What a request takes of a cache whose size is counted as vLLM logs it: in the tokens of full-length requests."""
+
+    token: float = 1
+    """For each of its tokens, in the layers that attend to the whole context."""
+    window_token: float = 0
+    """For each of its last `window` tokens, in the other layers."""
+    window: int = 0
+    state: float = 0
+
+    def fixed(self, tokens: float) -> float:
+        """The part that soon stops growing."""
+        return self.state + self.window_token * min(tokens, self.window)
+
+
+@dataclass(frozen=True)
 class KvCache:
     shape: ModelShape
     command: ServeCommand
@@ -48,6 +64,22 @@ class KvCache:
             copies = 1 if self.command.get("enable-prefix-caching") is False else state.copies
             total += self._padded(layers) * copies * max(self._state(state), block * self._page_bytes())
         return int(self._stage(total))
+
+    def need(self, context: int, step_tokens: int) -> CacheNeed:
+        unit = self.one_request(context, step_tokens) / context / self._stage(1)
+        if not unit or self.command.get("disable-hybrid-kv-cache-manager"):
+            return CacheNeed()
+        sizes = [(layer.window, self._padded(n) * self._bytes(layer) / unit) for layer, n in self._attention]
+        page = self._block() * self._page_bytes()
+        state = sum(self._padded(n) * max(self._state(layer), page) for layer, n in self._recurrent) / unit
+        token = sum(size for window, size in sizes if not window)
+        return CacheNeed(
+            token,
+            sum(size for window, size in sizes if window),
+            max((window or 0 for window, _ in sizes), default=0),
+            # A hybrid model's blocks are large, and a request's last one is half empty.
+            state + (token * self._block() / 2 if state else 0),
+        )
 
     @property
     def state_block_bytes(self) -> int:

@@ -98,6 +98,12 @@ class LiveControl:
         launched: Limits | None = self._report().get("launched")
         return launched
 
+    @property
+    def largest_step(self) -> int | None:
+        """In tokens, since the last order."""
+        tokens: int | None = self._report().get("peaks", {}).get(TOKENS)
+        return tokens
+
     def order(self, limits: Limits) -> bool:
         """Whether these are new. The engine takes them with its next request, if it is idle then."""
         if limits.items() <= (self._limits or self.launched or {}).items():

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from autotune.core.confirmation import DEFAULT_ROUNDS
 from autotune.core.job import Job
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.engine.live import LIVE_FLAGS
+from autotune.planner.contest import Contest, contest_for, open_contest
 from autotune.planner.costs import Costs
 from autotune.planner.search.convergence import settings_to_go
+from autotune.planner.search.guide import Guide
 from autotune.planner.search.space import SearchSpace
+from autotune.planner.search.surrogate import Surrogate
 from autotune.planner.site import Site, is_live
 from autotune.verdict.finalist import next_finalist
 from autotune.verdict.standing import has_answer
@@ -25,6 +29,7 @@ class Budget:
     study: Study
     site: Site
     costs: Costs
+    surrogate: Surrogate
 
     @cached_property
     def time_left(self) -> float:
@@ -42,11 +47,17 @@ class Budget:
     def rounds(self) -> int:
         """The rounds that the search leaves time for."""
         limit_s = math.inf if self.site.confirm_only else self.study.spec.budget_s or math.inf
-        return self.costs.rounds_within(self.study, _CONFIRMATION_SHARE * limit_s)
+        if math.isinf(limit_s):
+            return DEFAULT_ROUNDS if self.study.spec.second_look else self.study.spec.rounds
+        return self._ahead[1].rounds_within(self.study, self.costs, _CONFIRMATION_SHARE * limit_s)
 
     @cached_property
     def reserve_s(self) -> float:
-        return self.costs.confirmation_s(self.study, self.rounds) if self.rounds else 0
+        return self.confirmation_s(self.rounds) if self.rounds else 0
+
+    def confirmation_s(self, most_rounds: int) -> float:
+        contest = self._ahead[1]
+        return contest.seconds(self.study, self.costs, contest.likely_rounds(self.study, most_rounds))
 
     def has_trials_for(self, trial: Attempt, after: Sequence[Attempt], running: int) -> bool:
         reserved = len(after) if self.study.spec.rounds and not trial.baseline else 0
@@ -65,38 +76,54 @@ class Budget:
     def search_space(self, taken: frozenset[str] = frozenset()) -> SearchSpace:
         """With every load if the limits can pay for that, and otherwise with those that can change the verdict."""
         space = SearchSpace(self.study, self.site, taken)
+        if space.is_ladder:
+            return replace(space, thrifty=True)
         affordable = space.is_small
         if affordable and min(self.time_left, self.trials_left) < math.inf:
             trials = space.open_trials()
-            affordable = len(trials) <= self.trials_left and self._trials_s(trials) + self.reserve_s < self.time_left
+            needed_s = self._trials_s(trials) + self._rough_reserve_s
+            affordable = len(trials) <= self.trials_left and needed_s < self.time_left
         return space if affordable else replace(space, thrifty=True)
 
     def remaining_s(self, rounds: int | None = None) -> float:
         """`rounds` takes the place of the number that the confirmation is likely to need."""
-        trials = [] if self.site.confirm_only else self._expected_trials()
+        trials = self._ahead[0]
         seconds = self._trials_s(trials)
         if self.rounds and (trials or next_finalist(self.study)):
-            seconds += self.costs.confirmation_s(
-                self.study, rounds or self.costs.likely_rounds(self.study, self.rounds)
-            )
+            seconds += self.confirmation_s(rounds or self.rounds)
         return min(seconds, max(0, self.time_left))
 
     def enough_s(self) -> float:
         """A budget that would hold the whole search and its confirmation, with a quarter to spare."""
         unbounded = replace(self, study=replace(self.study, spec=replace(self.study.spec, budget_s=None)))
-        whole_s = self.study.spent_s + unbounded._trials_s(unbounded._expected_trials()) + unbounded.reserve_s
+        whole_s = self.study.spent_s + unbounded._trials_s(unbounded._ahead[0]) + unbounded.reserve_s
         return max(1.25 * whole_s, unbounded.reserve_s / _CONFIRMATION_SHARE)
 
-    def _expected_trials(self) -> list[Attempt]:
-        space = self.search_space()
-        trials = space.open_trials()
-        if not space.is_small:
-            # Of a large space the search sees a part, and mostly of its more demanding half.
-            keys = list(dict.fromkeys(trial.command.key for trial in reversed(trials) if not trial.baseline))
-            wanted = settings_to_go(self.study, space.values)
-            seen = set(keys[:: max(1, len(keys) // (2 * wanted or 1))][:wanted])
-            trials = [trial for trial in trials if trial.baseline or trial.command.key in seen]
-        return trials[: int(max(0, min(len(trials), self.trials_left)))]
+    @cached_property
+    def _ahead(self) -> tuple[list[Attempt], Contest]:
+        """The trials to expect, and the confirmation after them."""
+        space, trials, contest = self.search_space(), list[Attempt](), None
+        if not self.site.confirm_only:
+            guide = Guide(space, None, self.surrogate, self.costs)
+            if guide.leads:
+                trials, contest = guide.foresee()
+            if not guide.leads or space.is_small or space.launch_flags:
+                trials = list({each.point: each for each in (*trials, *_unguided_trials(space))}.values())
+        trials = trials[: int(max(0, min(len(trials), self.trials_left)))]
+        return trials, contest or self._contest(searching=bool(trials))
+
+    def _contest(self, searching: bool) -> Contest:
+        finalist = next_finalist(self.study)
+        if finalist and not (searching and finalist.baseline):
+            return contest_for(self.study, finalist)
+        return open_contest(self.study, self.costs)
+
+    @cached_property
+    def _rough_reserve_s(self) -> float:
+        """With no look at the trials to come, since it decides which those are."""
+        study, contest = self.study, self._contest(searching=True)
+        rounds = contest.rounds_within(study, self.costs, _CONFIRMATION_SHARE * (study.spec.budget_s or math.inf))
+        return contest.seconds(study, self.costs, contest.likely_rounds(study, rounds)) if rounds else 0
 
     def _trials_s(self, trials: Sequence[Attempt]) -> float:
         """With the launches that they share, on all workers at once."""
@@ -106,3 +133,14 @@ class Budget:
         launches_s = len({command.without(*shared).key for command in unserved}) * self.costs.launch_s(study)
         passes_s = sum(self.costs.job_s(study, trial, launch=False) for trial in trials)
         return (launches_s + passes_s) / max(1, min(self.site.workers, len({each.command.key for each in trials})))
+
+
+def _unguided_trials(space: SearchSpace) -> list[Attempt]:
+    trials = space.open_trials()
+    if space.is_small:
+        return trials
+    # Of a large space the search sees a part, and mostly of its more demanding half.
+    keys = list(dict.fromkeys(trial.command.key for trial in reversed(trials) if not trial.baseline))
+    wanted = settings_to_go(space.study, space.values)
+    seen = set(keys[:: max(1, len(keys) // (2 * wanted or 1))][:wanted])
+    return [trial for trial in trials if trial.baseline or trial.command.key in seen]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from autotune.core.confirmation import Confirmation
 from autotune.core.measurement import Attempt, Measurement, Purpose
 from autotune.core.study import Study
+from autotune.planner.contest import contest_for, contest_of
 from autotune.planner.costs import BURST, Costs
 from autotune.verdict.decision import decide
 from autotune.verdict.exclusions import weakness
@@ -21,7 +22,8 @@ def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Conf
     if terms := under_way(study):
         made = len(whole_rounds(study, terms))
         # A second look counts only when it is whole, and must leave time for the winner's burst.
-        rest_s = (2 * terms.rounds - made) * costs.round_s(study, terms) + costs.launch_s(study) + costs.burst_s(study)
+        rounds_s = (2 * terms.rounds - made) * contest_of(study, terms).round_s(study, costs)
+        rest_s = rounds_s + costs.launch_s(study) + costs.burst_s(study)
         if decision := decide(study, terms, may_extend=rest_s <= time_left):
             return replace(terms, decision=decision)
         finalist = study.trials[terms.finalist]
@@ -34,7 +36,7 @@ def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Conf
         if held[-1][0].tests_headroom and (hope := highest_hope(study, winner)) and not hope[1]:
             return _check(study, "headroom", winner, hope[0])
     finalist_to_be = next_finalist(study)
-    if finalist_to_be and (rounds := costs.rounds_within(study, time_left)):
+    if finalist_to_be and (rounds := contest_for(study, finalist_to_be).rounds_within(study, costs, time_left)):
         return terms_for(study, finalist_to_be, rounds)
     return None
 

@@ -5,6 +5,7 @@ from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.engine.live import SEQS, TOKENS, too_low
 from autotune.engine.space import every_setting
+from autotune.planner.capacity import may_fill_cache
 from autotune.planner.retries import suspects
 from autotune.planner.search.space import SearchSpace
 from autotune.verdict.exclusions import ruled_out
@@ -14,7 +15,7 @@ def can_reuse(study: Study, engine: LaunchRecord | None, attempt: Attempt) -> bo
     if engine is None or not engine.serves(attempt.command):
         return False
     if attempt.purpose == "trial":
-        if _cache_is_short(study) and engine.command.number(TOKENS) != attempt.command.number(TOKENS):
+        if _cache_is_short(study, attempt) and engine.command.number(TOKENS) != attempt.command.number(TOKENS):
             return False
         return engine.command.key == attempt.command.key or not (engine.not_live or needs_own_launch(study, attempt))
     if engine.purpose != "confirmation":
@@ -37,16 +38,13 @@ def host_for(space: SearchSpace, trial: Attempt) -> Attempt:
         return trial
     if any(launch.ignores_salt or too_low(trial.command, launch.limits) for launch in study.launches):
         return trial
-    raised = (SEQS,) if _cache_is_short(study) else (SEQS, TOKENS)
-    limits = {name: space.values[name] for name in raised if name in space.values}
-    if any(trial.command.get(name) is None for name in limits):
-        # Only an engine that leaves the limit to vLLM too can act as this one.
-        serves = any(
-            each.command.key == study.spec.baseline.key and each.serves(trial.command) for each in study.launches
-        )
-        return (
-            space.trial({}, trial.load) if serves and not ruled_out(study, study.spec.baseline, trial.load) else trial
-        )
+    tuned = [name for name in ((SEQS,) if _cache_is_short(study, trial) else (SEQS, TOKENS)) if name in space.values]
+    # Only an engine that leaves a limit to vLLM too can act as one that does.
+    limits = {name: space.values[name] for name in tuned if trial.command.get(name) is not None}
+    baseline = study.spec.baseline
+    serves = any(each.command.key == baseline.key and each.serves(trial.command) for each in study.launches)
+    if len(limits) < len(tuned) and serves and not ruled_out(study, baseline, trial.load):
+        return space.trial({}, trial.load)
     hosts = [space.trial(trial.settings | each, trial.load) for each in every_setting(limits)]
     if _is_near_the_edge(study):
         proven = {each.command.key for each in study.launches if each.start_s}
@@ -58,9 +56,10 @@ def host_for(space: SearchSpace, trial: Attempt) -> Attempt:
     return trial
 
 
-def _cache_is_short(study: Study) -> bool:
+def _cache_is_short(study: Study, attempt: Attempt) -> bool:
     """Then each limit on tokens needs a launch of its own, since that limit decides the cache's size."""
-    return any(trial.failure and trial.failure.cause == "small cache" for trial in study.trials)
+    has_been = any(trial.failure and trial.failure.cause == "small cache" for trial in study.trials)
+    return has_been or may_fill_cache(study, attempt)
 
 
 def _is_near_the_edge(study: Study) -> bool:

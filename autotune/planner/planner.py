@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autotune.core.confirmation import Confirmation
 from autotune.core.job import Job
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
@@ -16,11 +17,13 @@ from autotune.planner.budget import Budget
 from autotune.planner.costs import Costs
 from autotune.planner.launches import can_reuse, host_for
 from autotune.planner.retries import reviewed, suspects
-from autotune.planner.search.order import Search, can_be_guided, finishing_trials
+from autotune.planner.search.guide import Guide
+from autotune.planner.search.order import Search
 from autotune.planner.search.pruning import objection, stop_rule
 from autotune.planner.search.space import SearchSpace
-from autotune.planner.search.surrogate import Surrogate
+from autotune.planner.search.surrogate import Surrogate, wants_probes
 from autotune.planner.site import Site, is_live, wants_live, why_not_live
+from autotune.planner.windows import window_plan
 from autotune.verdict.exclusions import known_drifts
 
 Step = Job | Entry | None
@@ -48,15 +51,15 @@ class Planner:
         return None if isinstance(step, Job) and step.alone and company else step
 
     def budget(self, study: Study) -> Budget:
-        return Budget(study, self.site, self._costs)
+        return Budget(study, self.site, self._costs, self._surrogate)
 
     def remarks(self, study: Study) -> list[str]:
         """What the user should know of how trials are being chosen."""
-        site, space, remarks = self.site, SearchSpace(study, self.site), []
+        site, guide, remarks = self.site, self._guide(SearchSpace(study, self.site)), []
         if wants_live(study, site) and (reason := why_not_live(study, site)):
             remarks.append(f"Each setting gets a real launch, because {reason}.")
-        if not site.confirm_only and can_be_guided(space) and not self._surrogate.is_trusted(study):
-            remarks.append("The engine model predicts these trials badly, so Optuna chooses alone until that changes.")
+        if not site.confirm_only and guide.applies and not guide.leads:
+            remarks.append("The engine model predicts these trials badly, so measurements alone guide the search.")
         return remarks
 
     def review(self, study: Study, event: Sequence[Entry]) -> list[Entry]:
@@ -69,7 +72,8 @@ class Planner:
     def _search(self, study: Study, worker: str, running: Sequence[Job]) -> Step:
         engine, budget = _engine(study, worker), self.budget(study)
         space = budget.search_space(_taken(study, worker, running))
-        search, finishing = Search(space, engine, self._surrogate), finishing_trials(space)
+        search = Search(self._guide(space, engine))
+        finishing = search.finishing_trials()
         # Each wish comes with the trials that must still fit after it.
         for trial, after in [(search.next(), finishing), *((each, []) for each in finishing)]:
             if trial is None or not budget.has_trials_for(trial, after, len(running)):
@@ -84,10 +88,15 @@ class Planner:
     def _confirm(self, study: Study, worker: str) -> Step:
         budget = self.budget(study)
         step = confirmation.next_step(study, self._costs, worker, budget.time_left)
+        if isinstance(step, Confirmation) and not step.decision:
+            return replace(step, outlook=self._guide(budget.search_space()).outlook())
         if not isinstance(step, Attempt):
             return step
         job = self._job(study, worker, step)
         return job if budget.has_time_for(job) else None
+
+    def _guide(self, space: SearchSpace, engine: LaunchRecord | None = None) -> Guide:
+        return Guide(space, engine, self._surrogate, self._costs)
 
     def _job(self, study: Study, worker: str, attempt: Attempt, space: SearchSpace | None = None) -> Job:
         """`space` is for a trial."""
@@ -109,12 +118,14 @@ class Planner:
             work=study.work,
             host=host,
             subclass=subclass,
+            probe=bool(host and space and wants_probes(study, attempt)),
             alone=attempt.purpose != "trial" or suspects(study, attempt, "neighbour"),
             # In host RAM vLLM sizes its cache by what is free, which a neighbour's start would change.
             stagger_s=math.inf if machine.unified else self._costs.launch_s(study) / (2 * machine.launches),
             check_quality=bool(kind) and not known_drift,
             known_drift=known_drift,
             stop=stop_rule(study, attempt),
+            window=window_plan(study, attempt),
             burst_s=self._costs.burst_s(study) if attempt.purpose == "burst" else None,
             time_left_s=None if math.isinf(left) else left,
         )

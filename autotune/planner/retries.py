@@ -66,6 +66,9 @@ def _unless_disturbed(study: Study, measurement: Measurement) -> Outcome:
     if result.compiled and result.metrics.duration_s < _COMPILING_S / _HARMLESS_PAUSE:
         reason = "The engine stopped to compile a kernel, so this is measured again."
         return Failure("interrupted", "compiled", reason, lowest_memory=result.lowest_memory, partial=result)
+    if result.window and not result.window.settled:
+        reason = "The engine's pace was not the one that the window's first wave assumed, so this is measured again."
+        return Failure("interrupted", "unsettled", reason, lowest_memory=result.lowest_memory, partial=result)
     if not measurement.failure and (axis := _axis_in_doubt(study, result)):
         reason = f"{axis} hangs on a request that was dropped, so this is measured again."
         return Failure("interrupted", "dropped", reason, lowest_memory=result.lowest_memory, partial=result)
@@ -110,7 +113,7 @@ def _in_a_row(study: Study, measurement: Measurement) -> int:
             continue
         if not each.failure or each.state != "interrupted" or study.is_forgiven(each):
             break
-        times += each.failure.cause in (*_CHANCY, "paused", "compiled")
+        times += each.failure.cause in (*_CHANCY, "paused", "compiled", "unsettled")
     return times
 
 

@@ -24,7 +24,12 @@ class Forecast:
     overall_tokens_per_s: float
     timeline: Timeline
     scheduled: bool
+    is_long: bool
+    """Whether the job has a warm-up, and a steady state after it."""
     preemptions: int
+    peak_running: int
+    largest_step: int
+    """In tokens."""
     peak_kv_use: float
     """From 0 to 1. It is 0 where the capacity is not known."""
     prefill_share: float
@@ -32,7 +37,12 @@ class Forecast:
 
     @cached_property
     def long_job_tokens_per_s(self) -> float:
-        return long_job_rate(self.timeline, self.scheduled)
+        if not self.is_long:
+            return long_job_rate(self.timeline, self.scheduled)
+        # From when the batch has turned over twice, until the load stops being kept up.
+        line = self.timeline
+        edges = np.sort(line.first_token)[min(2 * self.peak_running, len(line.sent) // 2)], line.sent.max()
+        return float(np.ptp(np.interp(edges, line.times, line.tokens)) / max(np.ptp(edges), 1e-9))
 
     def figure(self, name: str) -> float | None:
         """A total such as "duration_s", or a latency such as "ttft.p50", "tpot.p99" or "e2e.mean".

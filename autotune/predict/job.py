@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from autotune.engine.kv_cache import CacheNeed
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Job:
     concurrency: int | None = None
     prefixes: Sequence[tuple[int, int]] | None = None
     """For each request, its group and how many leading tokens it shares with that group."""
+    warm_up: int = 0
+    """The first requests, whose latencies are left out."""
 
     def __post_init__(self) -> None:
         count = len(self.prompt_tokens)
@@ -46,6 +50,7 @@ class Limits:
     kv_tokens: int | None = None
     """The capacity of the KV cache. None is no limit."""
     block_size: int = 16
+    need: CacheNeed = field(default_factory=CacheNeed)
 
     def __post_init__(self) -> None:
         for name in ("max_num_seqs", "max_num_batched_tokens", "kv_tokens", "block_size"):

@@ -4,7 +4,8 @@ Decoding requests all gain one token a step, so they are kept as totals and a he
 operation but preemption walks over them, and any number of like steps is applied at once.
 
 The KV cache is counted in tokens. A request takes room for its whole prompt on admission, and wastes half
-a block. A shared prefix takes room once, while any request of its group runs, and is never evicted.
+a block. So it does for its recurrent state, and for all that its sliding windows will hold. A shared prefix
+takes room once, while any request of its group runs, and is never evicted.
 """
 
 import sys
@@ -15,6 +16,8 @@ from heapq import heapify, heappop, heappush
 from autotune.predict.job import Limits
 
 UNLIMITED = sys.maxsize
+# Where every layer has a window, tokens take no room of their own, but the cache still needs a unit.
+_SMALLEST_TOKEN = 0.01
 
 
 @dataclass(slots=True)
@@ -39,13 +42,15 @@ class Request:
     """Prompt tokens that it computes in each step of the current batch."""
     last_step: int = 0
     """Set while it decodes."""
+    fixed: int = 0
+    """The room that it holds beside its tokens."""
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.capacity = limits.kv_tokens or UNLIMITED
-        self.waste = limits.block_size // 2
+        self.unit = max(limits.need.token, _SMALLEST_TOKEN)
+        self.capacity = int(limits.kv_tokens / self.unit) if limits.kv_tokens else UNLIMITED
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # in order of admission
         self.prefilling: list[Request] = []
@@ -55,6 +60,8 @@ class Scheduler:
         self.used = 0
         self.peak_used = 0
         self.preemptions = 0
+        self.peak_running = 0
+        self.largest_step = 0
 
     def schedule(self) -> int:
         """Chooses the next batch. Returns how many steps it stays the same if no request arrives."""
@@ -80,6 +87,9 @@ class Scheduler:
             steps = min(steps, self._plan_chunk(request, longest if longest < budget else budget))
             budget -= request.chunk
 
+        if self.prefilling:
+            self.peak_running = max(self.peak_running, len(running))
+            self.largest_step = max(self.largest_step, limits.max_num_batched_tokens - budget)
         if decoding:
             steps = min(steps, decoding[0][0] - self.steps)
             if len(running) > 1:
@@ -130,7 +140,9 @@ class Scheduler:
         """Starts the first waiting request if its prompt fits. One that is alone always runs."""
         request = self.waiting[0]
         prefix = request.prefix
-        needed = request.prompt + self.waste - (min(request.shared, prefix.held) if prefix else 0)
+        if not request.fixed:
+            request.fixed = self.limits.block_size // 2 + int(self.limits.need.fixed(request.total) / self.unit)
+        needed = request.prompt + request.fixed - (min(request.shared, prefix.held) if prefix else 0)
         if self.used + len(self.decoding) + needed > self.capacity and self.running:
             return False
         self.used += needed
@@ -159,7 +171,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _free(self, request: Request, tokens: int) -> None:
-        self.used -= tokens + self.waste - request.shared
+        self.used -= tokens + request.fixed - request.shared
         if prefix := request.prefix:
             prefix.users -= 1
             if not prefix.users:

@@ -85,16 +85,19 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
     ttft, e2e = np.array(first_token) - sent, np.array(last_token) - sent
     later_tokens = np.asarray(job.output_tokens) - 1.0
     return Forecast(
-        sent=sent,
-        ttft=ttft,
-        e2e=e2e,
-        tpot=(e2e - ttft) / np.where(later_tokens, later_tokens, np.nan),
+        sent=sent[job.warm_up :],
+        ttft=ttft[job.warm_up :],
+        e2e=e2e[job.warm_up :],
+        tpot=((e2e - ttft) / np.where(later_tokens, later_tokens, np.nan))[job.warm_up :],
         duration_s=now,
         overall_tokens_per_s=emitted / now,
         timeline=Timeline(sent, np.array(first_token), np.array(last_token), *np.array(progress, float).T),
         scheduled=job.arrivals is not None,
+        is_long=job.warm_up > 0,
         preemptions=scheduler.preemptions,
-        peak_kv_use=min(1.0, scheduler.peak_used / limits.kv_tokens) if limits.kv_tokens else 0.0,
+        peak_running=scheduler.peak_running,
+        largest_step=scheduler.largest_step,
+        peak_kv_use=min(1.0, scheduler.peak_used / scheduler.capacity) if limits.kv_tokens else 0.0,
         prefill_share=prefill_busy / busy,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.engine.endpoint import Endpoint
 from autotune.errors import InputError
-from autotune.replay.filler import filler
+from autotune.replay.filler import filler, past_answer
 from autotune.workload import Request
 
 DEFAULT_MAX_TOKENS = 1024
@@ -34,6 +34,8 @@ class Slot:
     """Whether the answer must end by itself. `output_tokens` is then only the length to expect."""
     cap: int | None = None
     """The most tokens for such an answer, over any other bound."""
+    age: int = 0
+    """For a window's first wave, the tokens of its answer that stand in its prompt, as filler."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,19 @@ def _cannot_be_forced(request: Request, harmony: bool) -> bool:
 
 
 def _content(request: Request, slot: Slot) -> dict[str, Any]:
-    if slot.words is None:
-        return {"prompt": request.prompt} if request.messages is None else {"messages": request.messages}
-    text = filler(request, slot.words)
-    return {"prompt": text} if slot.raw else {"messages": [{"role": "user", "content": text}]}
+    past = past_answer(request, slot.age)
+    if slot.words is not None:
+        text = filler(request, slot.words) + past
+        return {"prompt": text} if slot.raw else {"messages": [{"role": "user", "content": text}]}
+    if request.messages is None:
+        return {"prompt": f"{request.prompt}{past}"}
+    if not past:
+        return {"messages": request.messages}
+    # At the very end, it spoils no prefix that the request shares.
+    *earlier, last = request.messages
+    content = last.get("content") or ""
+    content = content + past if isinstance(content, str) else [*content, {"type": "text", "text": past}]
+    return {"messages": [*earlier, last | {"content": content}]}
 
 
 def make_slots(

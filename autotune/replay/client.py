@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import httpx2
@@ -26,6 +26,7 @@ from autotune.replay.transport import Client, departures, reader_of
 
 # Overdue calls start this many at a time, so that the first of a burst need not wait until all are built.
 _BATCH = 16
+_LOOK_S = 0.01
 
 
 Fault = Literal["dropped", "refused", "short"]
@@ -41,19 +42,31 @@ class Pass:
     """None if no answer began."""
 
 
+@dataclass(frozen=True)
+class _Sent:
+    due: float
+    began: float
+    stream: Stream = field(default_factory=Stream)
+    departures: list[float] = field(default_factory=list)
+
+
 class Replay:
     """Entering starts the pass on a thread of its own. Leaving cuts off whatever is still in flight.
 
     `running_usage` asks for usage in every chunk, so that requests that are cut off still count their tokens.
+    Under arrivals, the first `wave` calls go at once, and the schedule starts when their answers have all begun.
     """
 
-    def __init__(self, endpoint: Endpoint, calls: Sequence[Call], load: Load, running_usage: bool = False) -> None:
+    def __init__(
+        self, endpoint: Endpoint, calls: Sequence[Call], load: Load, running_usage: bool = False, wave: int = 0
+    ) -> None:
         self.done = self.in_flight = self.reads = 0
         self.faults: list[tuple[Fault, Timing]] = []
-        self._endpoint, self._calls, self._load = endpoint, calls, load
+        self._endpoint, self._calls, self._load, self._wave = endpoint, calls, load, wave
         self._stream_options = {"include_usage": True} | ({"continuous_usage_stats": True} if running_usage else {})
         self._salt = secrets.token_hex(8)
         self._results: dict[int, tuple[Timing, Sequence[float]]] = {}
+        self._sent: dict[int, _Sent] = {}
         self._peak = 0
         self._start = self._cpu_s = 0.0
         self._loop = asyncio.new_event_loop()
@@ -84,9 +97,14 @@ class Replay:
         return [timing for timing, _ in self._results.copy().values()]
 
     def result(self) -> Pass:
+        """While the pass runs, any thread may ask what it would be if it were cut off now."""
         if self._crash:
             raise self._crash
-        results = [result for _, result in sorted(self._results.items())]
+        sent, ended = self._sent.copy(), self._results.copy()
+        # The stamps are copied, because an array cannot grow while numpy reads it.
+        results = [
+            ended.get(at) or (self._timing(at, each), each.stream.stamps[:]) for at, each in sorted(sent.items())
+        ]
         timings = tuple(timing for timing, _ in results)
         closed = self._load.kind == "concurrency"
         whole = closed and len(timings) == len(self._calls)
@@ -125,13 +143,18 @@ class Replay:
 
     async def _dispatch(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            if (dues := schedule([call.slot.arrival for call in self._calls], self._load)) is None:
+            if (dues := schedule([call.slot.arrival for call in self._calls[self._wave :]], self._load)) is None:
                 waiting = iter(range(len(self._calls)))
                 for _ in range(min(int(self._load.level), len(self._calls))):
                     tasks.create_task(self._keep_busy(waiting))
                     await asyncio.sleep(0)
                 return
-            for position, due in enumerate(dues):
+            wave = [tasks.create_task(self._send(position, 0)) for position in range(self._wave)]
+            for position, task in enumerate(wave):
+                while not (task.done() or (position in self._sent and self._sent[position].stream.stamps)):
+                    await asyncio.sleep(_LOOK_S)
+            begins = self._now() if wave else 0
+            for position, due in enumerate((begins + due for due in dues), self._wave):
                 # A turn of the loop serves every stream, so one turn for each overdue call would never catch up.
                 if (wait := due - self._now()) > 0 or position % _BATCH == 0:
                     await asyncio.sleep(wait)
@@ -145,36 +168,37 @@ class Replay:
         return time.perf_counter() - self._start
 
     async def _send(self, position: int, due: float) -> None:
-        call, stream = self._calls[position], Stream()
-        began, cut_off = self._now(), True
+        sent = self._sent[position] = _Sent(due, self._now())
         fault: Fault | None = None
-        error = None
-        sent: list[float] = []
-        departures.set(sent)
+        error, cut_off = None, True
+        departures.set(sent.departures)
         self.in_flight += 1
         self._peak = max(self._peak, self.in_flight)
         try:
-            fault, error = await self._follow(call, stream) or (None, None)
+            fault, error = await self._follow(self._calls[position], sent.stream) or (None, None)
             cut_off = False
         finally:
-            usage = stream.usage or {}
-            ended = stream.stamps[-1] if stream.stamps and not cut_off and not error else self._now()
-            timing = Timing(
-                line=call.slot.line,
-                due=due,
-                lag=max(0, (sent[0] - self._start if sent else began) - due),
-                ttft=stream.stamps[0] - due if stream.stamps else None,
-                e2e=ended - due,
-                prompt_tokens=usage.get("prompt_tokens", 0),
-                output_tokens=usage.get("completion_tokens", 0),
-                error=error and redact(error, call.body, self._endpoint.api_key),
-                cut_off=cut_off,
-            )
-            self._results[position] = timing, stream.stamps
+            timing = self._timing(position, sent, error, cut_off)
+            self._results[position] = timing, sent.stream.stamps
             if fault:
                 self.faults.append((fault, timing))
             self.in_flight -= 1
             self.done += 1
+
+    def _timing(self, position: int, sent: _Sent, error: str | None = None, cut_off: bool = True) -> Timing:
+        call, stamps, usage = self._calls[position], sent.stream.stamps, sent.stream.usage or {}
+        ended = stamps[-1] if stamps and not cut_off and not error else self._now()
+        return Timing(
+            line=call.slot.line,
+            due=sent.due,
+            lag=max(0, (sent.departures[0] - self._start if sent.departures else sent.began) - sent.due),
+            ttft=stamps[0] - sent.due if stamps else None,
+            e2e=ended - sent.due,
+            prompt_tokens=usage.get("prompt_tokens", 0),
+            output_tokens=usage.get("completion_tokens", 0),
+            error=error and redact(error, call.body, self._endpoint.api_key),
+            cut_off=cut_off,
+        )
 
     async def _follow(self, call: Call, stream: Stream) -> tuple[Fault, str] | None:
         """Reads the answer to its end, and returns what went wrong."""

@@ -23,3 +23,9 @@ def filler(request: Request, words: int) -> str:
         seed = seeds[block] if block < len(seeds) else f"request {request.index} {block}"
         text += random.Random(seed).choices(_WORDS, k=BLOCK_TOKENS)
     return " ".join(text[:words])
+
+
+def past_answer(request: Request, tokens: int) -> str:
+    """Text to append in place of this many tokens. It is a little short, since the request may fill the context."""
+    words = random.Random(f"answer {request.index}").choices(_WORDS, k=max(0, int(0.99 * tokens) - 4))
+    return "".join(f" {word}" for word in words)

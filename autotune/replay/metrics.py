@@ -150,5 +150,9 @@ def summarise(
         kept_up=kept_up(timings) if scheduled else None,
         send_lag_p99=lag,
         client_cpu=cpu_s / duration,
-        client_limited=cpu_s / duration > _BUSY_SHARE or lag > max(_LATE_S, 0.05 * (e2e.p50 or 0)),
+        client_limited=is_client_limited(cpu_s / duration, lag, e2e),
     )
+
+
+def is_client_limited(cpu_share: float, lag_s: float, e2e: Spread) -> bool:
+    return cpu_share > _BUSY_SHARE or lag_s > max(_LATE_S, 0.05 * (e2e.p50 or 0))

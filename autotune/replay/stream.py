@@ -1,5 +1,6 @@
 """Follows one streamed answer, byte by byte as it arrives."""
 
+import contextlib
 import json
 from array import array
 from typing import Any
@@ -17,9 +18,18 @@ class Stream:
         self.stamps = array("d")
         """When each chunk of output arrived."""
         self.finish_reason: str | None = None
-        self.usage: dict[str, Any] | None = None
         self.error: str | None = None
         self._unread = b""
+        self._usage: dict[str, int] | None = None
+        self._running_usage: bytes | None = None
+
+    @property
+    def usage(self) -> dict[str, int] | None:
+        """The latest counts. Any thread may ask."""
+        if line := self._running_usage:
+            with contextlib.suppress(ValueError, TypeError, AttributeError):
+                return _counts(json.loads(line[5:])) or self._usage
+        return self._usage
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -27,8 +37,10 @@ class Stream:
             if not line:
                 continue
             # Most chunks only continue the answer, and need no parsing. Text cannot hold these bare quotes.
-            if self.stamps and b'"finish_reason":null' in line and b'"usage"' not in line:
+            if self.stamps and b'"finish_reason":null' in line:
                 self.stamps.append(now)
+                if b'"usage"' in line:
+                    self._running_usage = line
             elif line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
                 try:
                     self._take(json.loads(line[5:].decode()), now)
@@ -36,8 +48,8 @@ class Stream:
                     self.error = "the stream held an event that is no chunk"
 
     def _take(self, event: dict[str, Any], now: float) -> None:
-        if usage := event.get("usage"):
-            self.usage = {key: int(usage.get(key) or 0) for key in ("prompt_tokens", "completion_tokens")}
+        if counts := _counts(event):
+            self._usage, self._running_usage = counts, None
         if choices := event.get("choices"):
             choice = choices[0]
             finished = choice.get("finish_reason")
@@ -56,12 +68,17 @@ class Stream:
             return "the stream ended with no finish reason"
         if self.finish_reason in ("error", "abort"):
             return f"the server ended the answer with {self.finish_reason!r}"
-        if self.usage is None:
+        if (usage := self.usage) is None:
             return "the stream ended with no usage"
-        if expected and self.usage["completion_tokens"] < expected:
+        if expected and usage["completion_tokens"] < expected:
             cause = "the server ignores `ignore_eos`" if self.finish_reason == "stop" else "the server caps its length"
-            return f"the answer came back short, with {self.usage['completion_tokens']} of {expected} tokens: {cause}"
+            return f"the answer came back short, with {usage['completion_tokens']} of {expected} tokens: {cause}"
         return None
+
+
+def _counts(event: dict[str, Any]) -> dict[str, int] | None:
+    usage = event.get("usage")
+    return {key: int(usage.get(key) or 0) for key in ("prompt_tokens", "completion_tokens")} if usage else None
 
 
 def error_text(body: object) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from statistics import median
 from typing import TYPE_CHECKING
 
 from autotune.engine.endpoint import Counters, Endpoint
@@ -25,6 +26,8 @@ class EngineUse:
     cache_hit_rate: float | None
     prompt_tokens: int
     output_tokens: int
+    request_kv_use: float | None = None
+    """The share of the cache that a running request took, in the later half of the pass."""
 
     @property
     def is_full(self) -> bool:
@@ -61,6 +64,7 @@ class EngineWatch:
             return None
         last = seen[-1]
         queries = last.cache_queries - first.cache_queries
+        shares = [each.kv_use / each.running for each in seen[len(seen) // 2 :] if each.running]
         return EngineUse(
             peak_kv_use=max(each.kv_use for each in seen),
             peak_running=int(max(each.running for each in seen)),
@@ -69,4 +73,5 @@ class EngineWatch:
             cache_hit_rate=(last.cache_hits - first.cache_hits) / queries if queries else None,
             prompt_tokens=int(last.prompt_tokens - first.prompt_tokens),
             output_tokens=int(last.output_tokens - first.output_tokens),
+            request_kv_use=median(shares) if shares else None,
         )

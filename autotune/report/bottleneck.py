@@ -100,6 +100,9 @@ def _hits(result: Result) -> str:
 
 def _prefill_share(study: Study, result: Result, metrics: Metrics) -> float:
     """Steps mix prefill with decode, so its share cannot be timed. This is the tightest of three ceilings."""
+    if result.window and (work := study.work):
+        read = work.means.prompt * (1 - ((result.engine and result.engine.cache_hit_rate) or 0))
+        return min(read / (read + work.means.answer), result.throughput * read / work.means.answer * work.pace.token_s)
     prompt = metrics.prompt_tokens * (1 - ((result.engine and result.engine.cache_hit_rate) or 0))
     # A prompt token costs no more than an output token.
     ceilings = [prompt / max(prompt + metrics.output_tokens, 1)]

@@ -19,7 +19,7 @@ def trials_csv(study: Study) -> str:
     """A row a trial. Only a complete trial has figures: part of a pass cannot be compared with a whole one."""
     flags = list(dict.fromkeys(name for trial in study.trials for name in trial.settings))
     best, verdict = {trial.number for trial in front(study)}, judge(study)
-    text = io.StringIO()
+    text, has_windows = io.StringIO(), bool(study.work and study.work.window_s)
     writer = csv.writer(text)
     writer.writerow(
         [
@@ -35,6 +35,7 @@ def trials_csv(study: Study) -> str:
             "output_tokens_per_s_per_gpu",
             "drift",
             "command",
+            *["projected"] * has_windows,
         ]
     )
     for trial in study.trials:
@@ -57,6 +58,7 @@ def trials_csv(study: Study) -> str:
             facts["output_tokens_per_s_per_gpu"] if complete else None,
             facts["drift"] and facts["drift"]["net"],
             study.exported(trial).shell(),
+            *["; ".join(facts["projected"])] * has_windows,
         ]
         writer.writerow(map(_cell, cells))
     return text.getvalue()

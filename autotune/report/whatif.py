@@ -12,7 +12,7 @@ from autotune.core.work import Work
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import LIVE_FLAGS
 from autotune.errors import InputError
-from autotune.planner.search.model import EngineModel, Miss, predicted
+from autotune.planner.search.model import EngineModel, Miss, modelled_limits, predicted
 from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load
 from autotune.units import count
@@ -60,7 +60,7 @@ def what_if(study: Study, command: ServeCommand, loads: Sequence[Load], workload
     for load in loads:
         # Long enough to reach a steady state, at loads that the study's own sample could not fill.
         enough = slots if load.kind == "speed" else cycle(slots, max(len(slots), 2 * int(load.level)))
-        forecast = model.forecast(model.limits(command, load), load, enough)
+        forecast = model.forecast(modelled_limits(study, command, load), load, enough)
         ttft, tpot, e2e = (
             {f"p{share}": predicted(forecast, Axis(measure, share)) for share in (50, 95, 99)}
             for measure in ("ttft", "tpot", "e2e")
@@ -86,7 +86,7 @@ def _cross_validate(study: Study, trials: Sequence[Measurement]) -> list[Miss]:
     misses: list[Miss] = []
     for fold in range(min(_FOLDS, len(trials))):
         model = _fitted(study, [trial for at, trial in enumerate(trials) if at % _FOLDS != fold])
-        misses += map(model.miss, trials[fold::_FOLDS])
+        misses += (model.miss(study, trial) for trial in trials[fold::_FOLDS])
     return misses
 
 

@@ -1,12 +1,13 @@
 """The calls that launches are given, rebuilt from the workload file and the study's work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from autotune.core.measurement import Attempt
 from autotune.core.outcome import Failure, Result
 from autotune.core.work import Work
 from autotune.replay.calls import Call, Slot, cycle, make_calls
+from autotune.replay.client import Pass
 from autotune.replay.load import Load
 from autotune.runner.aborted import Aborted
 from autotune.runner.launch import Launch
@@ -24,29 +25,29 @@ class Calls:
         every = (*work.slots, *work.held_out, *work.longest, *work.long_replay)
         self._requests = workload.fetch({slot.index for slot in every})
 
-    def for_attempt(self, attempt: Attempt) -> list[Call]:
+    def slots_for(self, attempt: Attempt) -> Sequence[Slot]:
         work = self.work
         match attempt.purpose:
             case "trial":
-                return self._of(work.slots)
+                return work.slots
             case "round":
-                return self._of(work.held_out or work.slots)
+                return work.held_out or work.slots
             case "headroom":
-                return self._of(work.headroom_slots())
+                return work.held_out or work.slots if work.window_s else work.headroom_slots()
             case "burst":
-                return self._of(cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load)))
+                return cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load))
 
     def quality(self) -> list[Call]:
-        return self._of(_distinct(*self.work.slots, *self.work.held_out)[:_QUALITY_PROMPTS])
+        return self.of(_distinct(*self.work.slots, *self.work.held_out)[:_QUALITY_PROMPTS])
 
     def longest(self) -> list[Call]:
-        return self._of([shortened(self.work.longest[0], WARM_UP_TOKENS)])
+        return self.of([shortened(self.work.longest[0], WARM_UP_TOKENS)])
 
     def small_batch(self, load: Load) -> list[Call]:
         size = int(min(_WARM_UP_BATCH, load.level)) if load.kind == "concurrency" else _WARM_UP_BATCH
-        return self._of([shortened(slot, WARM_UP_TOKENS) for slot in self.work.slots[:size]])
+        return self.of([shortened(slot, WARM_UP_TOKENS) for slot in self.work.slots[:size]])
 
-    def _of(self, slots: Sequence[Slot]) -> list[Call]:
+    def of(self, slots: Sequence[Slot]) -> list[Call]:
         return make_calls(self._requests, slots, self.work.sampling)
 
 
@@ -66,12 +67,23 @@ def ignores_salt(launch: Launch, longest: Sequence[Call]) -> bool:
     return bool(engine and engine.cache_hit_rate)
 
 
-def must_complete(launch: Launch, calls: Sequence[Call], in_flight: int, limit_s: float | None = None) -> Result:
+def must_complete(launch: Launch, calls: Sequence[Call], in_flight: int) -> Result:
+    return must_replay(launch, calls, in_flight)[0]
+
+
+def must_replay(
+    launch: Launch,
+    calls: Sequence[Call],
+    in_flight: int,
+    limit_s: float | None = None,
+    enough: Callable[[Pass], bool] | None = None,
+) -> tuple[Result, Pass]:
     """A pass that is no trial. If it fails, the trial fails without taking its figures."""
-    outcome = launch.measure(calls, Load("concurrency", in_flight), limit_s)
+    load = Load("concurrency", in_flight)
+    outcome, done = launch.replay(calls, load, limit_s, enough=enough)
     for _ in range(_RETRIES):
         if isinstance(outcome, Failure) and outcome.cause == "dropped":
-            outcome = launch.measure(calls, Load("concurrency", in_flight), limit_s)
+            outcome, done = launch.replay(calls, load, limit_s, enough=enough)
     if isinstance(outcome, Failure):
         raise Aborted(replace(outcome, partial=None, at_start=in_flight == 1))
-    return outcome
+    return outcome, done

@@ -19,6 +19,7 @@ from autotune.engine.live import NotLive, limits_for, too_low
 from autotune.engine.logs import FIRST_PHASE
 from autotune.engine.memory import DEFAULT_SHARE, SHARE
 from autotune.engine.secrets import Secrets
+from autotune.engine.shape import ModelShape
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.machine import Machine
 from autotune.guard.settle import Footprint, look, settle
@@ -27,8 +28,10 @@ from autotune.runner.aborted import Aborted
 from autotune.runner.calls import Calls, ignores_salt, must_complete
 from autotune.runner.launch import Launch, Order
 from autotune.runner.pilot import Pilot
+from autotune.runner.probes import probe
 from autotune.runner.quality import measure_drift, take_reference
-from autotune.runner.sizing import PILOT_IN_FLIGHT
+from autotune.runner.sizing import PILOT_IN_FLIGHT, probed_sequences
+from autotune.runner.windows import measure_window, window_for
 from autotune.runner.workers.local import Worker
 from autotune.workload import Workload
 
@@ -50,6 +53,7 @@ class Context:
     launch_numbers: Iterator[int]
     harmony: bool = False
     """Whether the model answers in gpt-oss's format, which cannot be forced to a length."""
+    shape: ModelShape | None = None
     numbering: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -133,6 +137,11 @@ class Driver:
             self._doing("Warming up")
             self._update(ignores_salt=self.worker.call(ignores_salt, self._calls.longest()))
             self._warm_up_batch(self._calls, Load(job.spec.load_kind, host.load))
+        if job.work and job.attempt.purpose == "trial" and job.probe:
+            self._doing("Timing the engine's steps")
+            self._update(attempt=job.attempt, loaded=True)
+            sizes = probed_sequences(job.attempt, job.spec.load_kind), round(job.work.means.prompt)
+            self._update(probes=self.worker.call(probe, job.work.pace, *sizes, job.work.sampling.context))
 
     def _launch(self, job: Job, host: Attempt) -> None:
         self.stop()
@@ -204,17 +213,18 @@ class Driver:
 
     def _pilot(self, job: Job) -> None:
         context, spec, in_flight = self._context, job.spec, _in_flight(job)
-        pilot = Pilot(self.worker, context.workload, spec, self._doing, context.harmony)
+        pilot = Pilot(self.worker, context.workload, spec, self._doing, context.harmony, context.shape)
         self._update(ignores_salt=pilot.warm_up())
         self._update(attempt=job.attempt, loaded=True)
-        work = context.with_presets(spec, pilot.run(in_flight))
+        work = context.with_presets(spec, pilot.run(job.attempt, in_flight))
         calls = Calls(context.workload, work)
         if spec.allow_lossy:
             self._doing("Recording the baseline's answers")
             work = replace(work, reference=self.worker.call(take_reference, calls.quality(), in_flight))
         self._doing("Warming up")
         self._warm_up_batch(calls, Load(spec.load_kind, work.loads[0]))
-        self._update(work, attempt=None)
+        trial = [job.attempt.ended(pilot.result, self._progress().number)] if pilot.result else []
+        self._update(work, *trial, attempt=None, probes=pilot.probes)
 
     def _measure(self, job: Job, work: Work) -> None:
         assert self._calls
@@ -227,7 +237,14 @@ class Driver:
         title = f"Round {attempt.round + 1}" if attempt.purpose == "round" else attempt.purpose.capitalize()
         self._doing(f"{title}: {load}")
         worker.call(Launch.act_as, attempt.command)
-        outcome = worker.call(Launch.measure, self._calls.for_attempt(attempt), load, job.burst_s, job.stop)
+        slots = self._calls.slots_for(attempt)
+        if job.window:
+            facts = worker.status.facts
+            window = window_for(job.window, slots, load, facts.kv_tokens if facts else None)
+            calls = self._calls.of([*window.start.wave, *window.start.fresh])
+            outcome = worker.call(measure_window, calls, load, window)
+        else:
+            outcome = worker.call(Launch.measure, self._calls.of(slots), load, job.burst_s, job.stop)
         if isinstance(outcome, Result):
             outcome = replace(outcome, drift=drift)
         elif outcome.partial:

@@ -26,12 +26,12 @@ from autotune.guard.gpu import GpuWatch
 from autotune.guard.guarded import Guarded, new_identity
 from autotune.replay.answers import Answer, NoAnswer, ask
 from autotune.replay.calls import Call, Slot, make_slots
-from autotune.replay.client import Replay
+from autotune.replay.client import Pass, Replay
 from autotune.replay.load import Load
 from autotune.replay.watch import EngineWatch
 from autotune.runner.aborted import Aborted
 from autotune.runner.log import EngineLog
-from autotune.runner.passes import conclude, fatal_fault, why_stop
+from autotune.runner.passes import conclude, fatal_fault, next_look, why_stop
 from autotune.runner.processes import Processes
 from autotune.runner.starting import StartUp
 from autotune.runner.surroundings import Surroundings
@@ -237,26 +237,42 @@ class Launch:
     def measure(
         self, calls: Sequence[Call], load: Load, limit_s: float | None = None, stop: StopRule | None = None
     ) -> Outcome:
-        """One pass. It ends once failed requests have spoilt it; after `limit_s` the unfinished ones are cut off."""
+        return self.replay(calls, load, limit_s, stop)[0]
+
+    def replay(
+        self,
+        calls: Sequence[Call],
+        load: Load,
+        limit_s: float | None = None,
+        stop: StopRule | None = None,
+        enough: Callable[[Pass], bool] | None = None,
+        wave: int = 0,
+    ) -> tuple[Outcome, Pass]:
+        """One pass. It ends once failed requests have spoilt it, and is cut off after `limit_s` or when `enough`."""
         self._wait_until_idle()
         self._loaded |= len(calls) > 1
         began, self._mark = time.monotonic(), self._log.lines
-        watch, stalled, stopped, judged = EngineWatch(self._endpoint), False, None, began
+        watch, stalled, stopped, judged, look_s = EngineWatch(self._endpoint), False, None, began, next_look(0)
         with (
             GpuWatch(visible_devices(self._command)) as gpus,
             Surroundings(self._processes.cpu_s, self._order.launches) as around,
-            Replay(self._endpoint, calls, load, running_usage=limit_s is not None) as replay,
+            Replay(self._endpoint, calls, load, running_usage=bool(limit_s or enough), wave=wave) as replay,
         ):
             while not replay.wait(_TICK_S) and not (fatal_fault(replay.faults, calls) or stalled or stopped):
-                self._check(replay.done, len(calls))
+                self._check(replay.done, 0 if enough else len(calls))
                 stalled = watch.quiet_for(replay) > self._order.stall_timeout + around.paused_s
                 if stop and time.monotonic() - judged > 1:
                     stopped, judged = why_stop(stop, replay.finished(), len(calls)), time.monotonic()
                 if limit_s is not None and time.monotonic() - began > limit_s:
                     break
+                if enough and replay.elapsed > look_s:
+                    if enough(replay.result()):
+                        break
+                    look_s = next_look(replay.elapsed)
         if stalled:
             self._stalled()
-        outcome = conclude(replay.result(), replay.faults, calls, load, stopped)
+        done = replay.result()
+        outcome = conclude(done, replay.faults, calls, load, stopped)
         if replay.faults:
             self._require_health()
         # A trip just as the last answer arrives still condemns the pass.
@@ -269,9 +285,10 @@ class Launch:
         result = replace(result, engine=engine, gpu=gpu, lowest_memory=lowest)
         result = replace(result, paused_s=around.paused_s, machine_shared=around.shared())
         result = replace(result, compiled=compiled_kernels(self._log.text(self._mark)))
+        result = replace(result, largest_step=self._live.largest_step if self._live else None)
         if isinstance(outcome, Failure):
-            return replace(outcome, reason=self._scrub(outcome.reason), lowest_memory=lowest, partial=result)
-        return result
+            return replace(outcome, reason=self._scrub(outcome.reason), lowest_memory=lowest, partial=result), done
+        return result, done
 
     def _check(self, done: int = 0, total: int = 0) -> None:
         self._require_life()

@@ -27,6 +27,11 @@ CLEARLY = 1.25
 _RARE, _LITTLE_WORK = 0.02, 0.05
 
 
+def next_look(elapsed_s: float) -> float:
+    """When to ask again whether a pass has seen enough. Each look takes a moment from the client."""
+    return elapsed_s + min(max(1, elapsed_s / 10), 15)
+
+
 def fatal_fault(faults: Faults, calls: Sequence[Call]) -> tuple["Fault", Timing] | None:
     """The failed request that spoils the pass, if one does."""
     if certain := next((each for each in faults if each[0] != "dropped"), None):

@@ -6,31 +6,53 @@ from statistics import fmean, median
 
 import numpy as np
 
+from autotune.core.launch import Probe
+from autotune.core.measurement import Attempt
+from autotune.core.outcome import Result
 from autotune.core.spec import Spec
 from autotune.core.work import LONGER, Work
-from autotune.engine.logs import warm_start_s
+from autotune.engine.kv_cache import CacheNeed, KvCache
+from autotune.engine.live import TOKENS, USUAL_LIMITS
+from autotune.engine.logs import Facts, warm_start_s
+from autotune.engine.shape import ModelShape
 from autotune.engine.space import Space, default_space
 from autotune.replay.calls import Call, Fit, Sampling, Slot, cycle, fit_to_context, make_calls, too_long
+from autotune.replay.client import Pass
 from autotune.replay.load import Load, schedule
-from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, shortened
+from autotune.replay.wave import Lengths, Start
+from autotune.replay.window import SHORTEST, Window
+from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, must_replay, shortened
 from autotune.runner.launch import Launch
-from autotune.runner.sizing import Sizing, pace_of
+from autotune.runner.lengths import FEWEST_ENDED, Patience, answer_lengths
+from autotune.runner.probes import WORTH_PROBING_S, probe, probed_need, refined
+from autotune.runner.sizing import SAMPLE, SPEEDS, Sizing, pace_of, probed_sequences
+from autotune.runner.windows import as_window
 from autotune.runner.workers.local import Worker
 from autotune.units import count
 from autotune.workload import Request, Workload
 
 _PILOT_REQUESTS = 64
-_PILOT_S = 1800
+_PILOT_S = 900
+# A pilot that ends this soon is not cut short.
+_PATIENCE_S = 30
 _LONGEST_CHECKED = 100
 _LONGEST_KEPT = 16
-_DEFAULT_SPEEDS = (1, 2, 4)
 
 
 class Pilot:
     def __init__(
-        self, worker: Worker, workload: Workload, spec: Spec, doing: Callable[[str], None], harmony: bool
+        self,
+        worker: Worker,
+        workload: Workload,
+        spec: Spec,
+        doing: Callable[[str], None],
+        harmony: bool,
+        shape: ModelShape | None,
     ) -> None:
-        self._harmony = harmony
+        self.probes: tuple[Probe, ...] = ()
+        self.result: Result | None = None
+        """The figures of its own pass, where they can stand beside the windows to come."""
+        self._harmony, self._shape = harmony, shape
         self._worker, self._workload, self._spec, self._doing = worker, workload, spec, doing
         limit = spec.baseline.number("max-model-len")
         context = worker.call(Launch.context) or (int(limit) if limit and limit > 0 else None)
@@ -40,7 +62,8 @@ class Pilot:
         self._too_long: set[int] = set()
         self._shortened: set[int] = set()
         self._answers: dict[int, int] = {}
-        self._bounded = 0
+        self._bounded = self._cut_off = 0
+        self._sampled: tuple[list[Call], Result, Pass] | None = None
         self._longest: list[Slot] = []
 
     def warm_up(self) -> bool:
@@ -52,7 +75,7 @@ class Pilot:
         self._doing("Warming up")
         return self._worker.call(ignores_salt, self._calls([shortened(self._longest[0], WARM_UP_TOKENS)]))
 
-    def run(self, in_flight: int) -> Work:
+    def run(self, attempt: Attempt, in_flight: int) -> Work:
         """`in_flight` is the concurrency at which answers of unknown length are sampled."""
         spec, workload = self._spec, self._workload
         # Half of a small workload is kept aside, so that the confirmation has requests of its own.
@@ -67,21 +90,32 @@ class Pilot:
         typical = sorted(first, key=lambda slot: slot.prompt_tokens)[len(first) // 2]
         lone = self._worker.call(must_complete, self._calls([shortened(typical, WARM_UP_TOKENS)]), 1)
         pace = pace_of(lone.timings[0])
+        status = self._worker.status
+        launch_s, kv_tokens = warm_start_s(status.start_s, status.facts), (status.facts or Facts()).kv_tokens
+        if launch_s >= WORTH_PROBING_S and not (spec.requests and spec.loads):
+            self._doing("Timing the engine's steps")
+            sizes = probed_sequences(attempt, spec.load_kind), typical.prompt_tokens, self._sampling.context
+            self.probes = self._worker.call(probe, pace, *sizes)
+            pace = refined(pace, self.probes)
         if any(slot.output_tokens is None for slot in first):
             self._doing("Sampling the lengths of answers")
             self._sample_answers(first, in_flight)
-        first = self._settled(first)
 
-        status = self._worker.status
-        kv_tokens = status.facts.kv_tokens if status.facts else None
-        kv_sequences = kv_tokens and kv_tokens / fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in first)
-        sizing = Sizing(pace, first, warm_start_s(status.start_s, status.facts), spec.budget_s)
-        most = min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2)
-        loads = spec.loads or (
-            _DEFAULT_SPEEDS if spec.load_kind == "speed" else sizing.concurrencies(max(most, 1), spec.requests)
-        )
-        gap_s = (workload.span_s or 0) / len(workload)
-        size = spec.requests or sizing.requests(spec.load_kind, loads, gap_s, available)
+        sizing, need = Sizing(pace, Lengths.of(self._settled(first)), launch_s, spec.budget_s), self._need(kv_tokens)
+        context = sizing.lengths.running_prompt + sizing.lengths.running_age
+        kv_sequences = kv_tokens and kv_tokens / (need.token * context + need.fixed(context))
+        # Requests that share their prompts take less room than this, so the loads go well past it.
+        most = max(1, min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2))
+        loads = spec.loads or (SPEEDS if spec.load_kind == "speed" else sizing.doublings(most, spec.requests))
+        if windows := not spec.requests and sizing.is_dear(spec.load_kind, loads[-1]):
+            loads = spec.loads or (SPEEDS if spec.load_kind == "speed" else sizing.rungs(most))
+            size = min(SAMPLE, available)
+        else:
+            # Of loads that are searched, a setting meets about one.
+            met = spec.loads or (loads[:1] if spec.load_kind == "speed" else loads[-1:])
+            size = spec.requests or sizing.requests(
+                spec.load_kind, met, (workload.span_s or 0) / len(workload), available
+            )
 
         self._doing("Choosing the requests")
         drawn = first if min(size, available) == min(wanted, available) else self._draw(min(size, available))
@@ -90,21 +124,45 @@ class Pilot:
         held_out = self._filled(self._settled(held_out), size) if 4 * len(held_out) >= len(set(slots)) else []
         if spec.objective.latency.measure == "tpot" and all(slot.output_tokens == 1 for slot in slots):
             raise spec.objective.latency.unmeasurable()
+        if windows and spec.load_kind == "concurrency" and in_flight in loads:
+            self.result = self._as_trial(slots, in_flight, sizing.window_s)
         return Work(
             slots=tuple(slots),
             held_out=tuple(held_out),
             longest=tuple(self._settled(self._longest)),
-            long_replay=tuple(self._long_replay(slots) if spec.load_kind == "speed" else ()),
+            long_replay=tuple(self._long_replay(slots) if spec.load_kind == "speed" and not windows else ()),
             loads=tuple(loads),
-            space=spec.space or self._space(replace(sizing, typical=slots), loads, kv_sequences),
+            ladder=not spec.loads,
+            window_s=sizing.window_s if windows else None,
+            space=spec.space or self._space(sizing, slots, loads, kv_sequences),
             sampling=self._sampling,
             pace=pace,
             kv_tokens=kv_tokens,
+            need=need,
+            prefix_sharing=workload.prefix_sharing({slot.index for slot in slots}),
             token_ratio=sum(slot.prompt_tokens for slot in slots)
             / max(1, sum(self._requests[slot.index].size for slot in slots)),
             lengths=self._lengths(slots),
-            warnings=tuple(self._warnings(slots, held_out, loads)),
+            warnings=tuple(self._warnings(slots, held_out, 0 if windows else loads[-1])),
         )
+
+    def _need(self, kv_tokens: int | None) -> CacheNeed:
+        if not self._shape or self._shape.unknown or not (context := self._sampling.context):
+            return probed_need(self.probes, kv_tokens)
+        command, limits = self._spec.baseline, self._worker.status.limits or USUAL_LIMITS
+        return KvCache(self._shape, command).need(context, int(command.number(TOKENS) or limits[TOKENS]))
+
+    def _as_trial(self, sample: Sequence[Slot], in_flight: int, window_s: float) -> Result | None:
+        """The pilot's pass as a window with a fresh first wave, if it kept its load up for as long as one."""
+        if not self._sampled:
+            return None
+        calls, result, done = self._sampled
+        sent = self._settled([call.slot for call in calls])
+        window = Window(start=Start(sent[:in_flight], sent[in_flight:]), sample=sample, longest_s=window_s)
+        if len(done.timings) <= in_flight or not done.timeline:
+            return None
+        result = as_window(result, done, window)
+        return result if result.window and result.window.seconds >= SHORTEST * window_s else None
 
     def _find_longest(self) -> list[Slot]:
         """The longest prompts that fit. On the way, finds those that do not."""
@@ -148,11 +206,13 @@ class Pilot:
     def _sample_answers(self, slots: Sequence[Slot], in_flight: int) -> None:
         unknown = [slot for slot in slots if slot.output_tokens is None][:_PILOT_REQUESTS]
         calls, budget_s = self._calls(unknown), self._spec.budget_s
-        outcome = self._worker.call(must_complete, calls, in_flight, budget_s / 5 if budget_s else _PILOT_S)
-        for call, timing in zip(calls, outcome.timings, strict=False):
-            if not timing.error and (timing.output_tokens or not self._answers):
-                self._answers[call.slot.index] = max(timing.output_tokens, 1)
-                self._bounded += timing.cut_off or timing.output_tokens >= call.body["max_tokens"]
+        limit_s, patience = min(_PILOT_S, budget_s / 8) if budget_s else _PILOT_S, Patience(_PATIENCE_S, in_flight)
+        result, done = self._worker.call(must_replay, calls, in_flight, limit_s, patience.is_enough)
+        self._sampled, self._answers = (calls, result, done), answer_lengths(calls, done.timings)
+        for call, timing in zip(calls, done.timings, strict=False):
+            if call.slot.index in self._answers:
+                self._cut_off += timing.cut_off
+                self._bounded += self._answers[call.slot.index] >= call.body["max_tokens"]
 
     def _settled(self, slots: Sequence[Slot]) -> list[Slot]:
         """Gives each an output length. Those that the pilot did not send borrow the lengths that it saw."""
@@ -169,13 +229,17 @@ class Pilot:
     def _filled(self, slots: Sequence[Slot], size: int) -> list[Slot]:
         return list(slots) if self._spec.load_kind == "speed" else cycle(slots, size)
 
-    def _space(self, sizing: Sizing, loads: Sequence[float], kv_sequences: float | None) -> Space:
-        slots, in_flight = sizing.typical, (float(loads[0]), float(loads[-1]))
-        if dues := schedule([slot.arrival for slot in slots], Load(self._spec.load_kind, loads[-1])):
+    def _space(
+        self, sizing: Sizing, slots: Sequence[Slot], loads: Sequence[float], kv_sequences: float | None
+    ) -> Space:
+        in_flight = float(loads[0]), float(loads[-1])
+        # Speeds that are searched have no top to go by, so the limits leave room for four times the traffic.
+        top = loads[-1] if self._spec.loads else 4
+        if dues := schedule([slot.arrival for slot in slots], Load(self._spec.load_kind, top)):
             # By Little's law, and with room for bursts and for answers that slow down under load.
             rate = len(slots) / max(dues[-1], 1e-3)
             typical = max(1, min(rate * sizing.request_s(1), len(slots)))
-            in_flight = typical, min(max(4 * typical, 8), len(slots))
+            in_flight = typical * loads[0] / top, min(max(4 * typical, 8), len(slots))
         return default_space(in_flight, fmean(slot.prompt_tokens for slot in slots), kv_sequences)
 
     def _lengths(self, slots: Sequence[Slot]) -> str:
@@ -184,10 +248,12 @@ class Pilot:
             return f"{mean}, from --output-tokens"
         if not self._answers:
             return f"{mean}, from the workload"
-        share = self._bounded / len(self._answers)
-        return f"{mean}, from a pilot of {count(len(self._answers), 'request')}, of which {share:.0%} hit the bound"
+        share, pilot = self._bounded / len(self._answers), count(len(self._answers), "request")
+        estimated = f"; {self._cut_off} were not waited for, and their lengths are estimates" if self._cut_off else ""
+        return f"{mean}, from a pilot of {pilot}, of which {share:.0%} hit the bound{estimated}"
 
-    def _warnings(self, slots: Sequence[Slot], held_out: Sequence[Slot], loads: Sequence[float]) -> list[str]:
+    def _warnings(self, slots: Sequence[Slot], held_out: Sequence[Slot], in_flight: float) -> list[str]:
+        """`in_flight` is the highest load of a pass."""
         spec = self._spec
         lines = sorted(int(self._workload.lines[index]) for index in self._too_long)
         warnings = Fit([], lines, sorted(self._shortened)).warnings(self._sampling.context)
@@ -196,10 +262,15 @@ class Pilot:
                 f"{self._bounded} of {len(self._answers)} answers hit the pilot's bound. If yours run longer, "
                 "raise --max-tokens."
             )
-        if spec.load_kind == "concurrency" and len(slots) < 2 * loads[-1]:
+        if self._cut_off and len(self._answers) - self._cut_off < FEWEST_ENDED:
             warnings.append(
-                f"{count(len(slots), 'request')} cannot keep {loads[-1]} in flight for long, so that load's "
-                f"figures say little about a long job. Use --requests {2 * loads[-1]} or more."
+                "Hardly an answer ended in the pilot's time, so their lengths are a guess. Give them with "
+                "--output-tokens, or use a recording."
+            )
+        if spec.load_kind == "concurrency" and len(slots) < 2 * in_flight:
+            warnings.append(
+                f"{count(len(slots), 'request')} cannot keep {in_flight} in flight for long, so that load's "
+                f"figures say little about a long job. Use --requests {2 * in_flight} or more."
             )
         if natural := sum(slot.natural for slot in slots):
             warnings.append(

@@ -1,18 +1,30 @@
-"""Chooses the loads and the requests of a trial, from a first idea of the engine's speed."""
+"""Chooses between passes and windows, and the loads and the requests of a trial, from a first idea of the speed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
+from autotune.core.measurement import Attempt
 from autotune.core.work import Pace
-from autotune.replay.calls import Slot
+from autotune.engine.live import SEQS, USUAL_LIMITS
 from autotune.replay.load import LoadKind
 from autotune.replay.metrics import Timing
+from autotune.replay.wave import Lengths
 
 PILOT_IN_FLIGHT = 16
-_MOST_IN_FLIGHT = 256
-_MOST_REQUESTS = 1000
+SPEEDS = (1, 2, 4, 8, 16, 32, 64)
+SAMPLE = 1000
+"""The most requests of a pass, and the requests that a window stands for."""
+_MOST_IN_A_PASS, _MOST_IN_A_WINDOW = 256, 1024
 _FEWEST_REQUESTS = 16
+# A pass is dear from this length on. Under arrivals it must last this many answers to show a backlog.
+_DEAR_S, _DEAR_TIMED_S, _ANSWERS_A_PASS = 30, 120, 10
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S, _FEWEST_STEPS = 20, 240, 250
+
+
+def probed_sequences(trial: Attempt, kind: LoadKind) -> int:
+    """No more than the trial that comes next will run, so that a probe adds no risk."""
+    in_flight = trial.load if kind == "concurrency" else PILOT_IN_FLIGHT
+    return int(min(in_flight, trial.command.number(SEQS) or USUAL_LIMITS[SEQS]))
 
 
 def pace_of(lone: Timing) -> Pace:
@@ -25,7 +37,7 @@ def pace_of(lone: Timing) -> Pace:
 @dataclass(frozen=True)
 class Sizing:
     pace: Pace
-    typical: Sequence[Slot]
+    lengths: Lengths
     launch_s: float
     budget_s: float | None
 
@@ -35,28 +47,31 @@ class Sizing:
         return self.budget_s / 12 if self.budget_s else 1800
 
     def request_s(self, in_flight: float) -> float:
-        """The engine's time for a typical request, when this many share each step."""
-        answer = fmean(slot.output_tokens or 1 for slot in self.typical)
-        prompt = fmean(slot.prompt_tokens for slot in self.typical)
-        return (prompt + answer) * self.pace.token_s + answer * self.pace.step_s / in_flight
+        return self.pace.request_s(self.lengths, in_flight)
 
-    def concurrencies(self, most: float, requests: int | None) -> tuple[int, ...]:
-        """Three levels up to `most`, as far apart as the time allows: the lowest is the dearest."""
-        top = 1 << max(0, int(min(most, _MOST_IN_FLIGHT)).bit_length() - 1)
+    def is_dear(self, kind: LoadKind, top: float) -> bool:
+        """Whether the shortest pass that says something about a long job takes longer than a window."""
+        if kind != "concurrency":
+            return _ANSWERS_A_PASS * self.request_s(1) > _DEAR_TIMED_S
+        return max(2 * top, _FEWEST_REQUESTS) * self.request_s(top) > _DEAR_S
 
-        def levels(top: int, *divisors: int) -> tuple[int, ...]:
-            return tuple(sorted({max(1, top // divisor) for divisor in divisors}))
+    @property
+    def window_s(self) -> float:
+        """The longest steady part of a window. A longer one would cost more than another launch tells."""
+        wanted_s = max(min(self.launch_s, self._allowance_s) / 2, _FEWEST_STEPS * self.pace.step_s)
+        return min(max(wanted_s, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
 
-        def cost(loads: tuple[int, ...]) -> float:
-            size = requests or max(2 * loads[-1], _FEWEST_REQUESTS)
-            return sum(size * self.request_s(load) for load in loads)
+    def rungs(self, most: float) -> tuple[int, ...]:
+        """For windows, which cost no more at a low load: 1, 2, 3, 4, 6, 8, 12 and so on."""
+        every = (size << power for power in range(_MOST_IN_A_WINDOW.bit_length()) for size in (1, 3))
+        return tuple(sorted(load for load in every if load <= min(max(most, 1), _MOST_IN_A_WINDOW)))
 
-        if cost(levels(top, 16, 4, 1)) <= self._allowance_s:
-            return levels(top, 16, 4, 1)
-        # A lower top saves time only while the engine, and not the length of an answer, sets the pace.
-        while top > 4 and cost(levels(top, 4, 2, 1)) > max(self._allowance_s, cost(levels(top // 2, 4, 2, 1)) / 0.7):
-            top //= 2
-        return levels(top, 4, 2, 1) if cost(levels(top, 4, 2, 1)) <= self._allowance_s else levels(top, 2, 1)
+    def doublings(self, most: float, requests: int | None) -> tuple[int, ...]:
+        """For passes: up to five levels, as far down as the time allows, since the lowest is the dearest."""
+        top = 1 << max(0, int(min(most, _MOST_IN_A_PASS)).bit_length() - 1)
+        size = requests or max(2 * top, _FEWEST_REQUESTS)
+        levels = {max(1, top >> halvings) for halvings in range(5)}
+        return tuple(sorted(n for n in levels if 4 * n >= top or size * self.request_s(n) <= self._allowance_s))
 
     def requests(self, kind: LoadKind, loads: Sequence[float], gap_s: float, available: int) -> int:
         """Enough to fill the highest load twice, and more while a launch costs more than its passes."""
@@ -65,9 +80,8 @@ class Sizing:
             each_s = sum(self.request_s(load) for load in loads)
             fewest = max(int(2 * loads[-1]), min(_FEWEST_REQUESTS, available))
         else:
-            # A pass of scheduled arrivals must outlast its answers several times to show a backlog.
-            wanted_s = min(self._allowance_s, max(wanted_s, 10 * len(loads) * self.request_s(1)))
-            busy_s = self.request_s(_MOST_IN_FLIGHT)
+            wanted_s = min(self._allowance_s, max(wanted_s, _ANSWERS_A_PASS * len(loads) * self.request_s(1)))
+            busy_s = self.request_s(_MOST_IN_A_PASS)
             each_s = sum(max(busy_s, (gap_s if kind == "speed" else 1) / load) for load in loads)
             fewest = min(_FEWEST_REQUESTS, available)
-        return max(fewest, min(int(wanted_s / each_s), _MOST_REQUESTS, available))
+        return max(fewest, min(int(wanted_s / each_s), SAMPLE, available))

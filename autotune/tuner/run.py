@@ -85,6 +85,7 @@ class Run:
             with_presets=partial(presets.widened, self._planner.site, workload),
             now=time.time,
             harmony=shape.harmony if (shape := self._accountant.shape) else is_harmony(study.spec.baseline.model),
+            shape=shape,
             launch_numbers=itertools.count(len(study.launches)),
         )
         pool = Pool(placement.workers, context, placement.substitute, self._listener.activity)

@@ -9,7 +9,7 @@ from autotune.core.gain import Gain, paired_gain, ratio
 from autotune.core.objective import NEAR_BEST, Axis, Metric
 from autotune.core.study import Study
 from autotune.verdict.exclusions import is_barred
-from autotune.verdict.rounds import Round, take_look, whole_rounds
+from autotune.verdict.rounds import Round, is_dear, take_look, whole_rounds
 
 # Where a close call gets a second look, the first takes this share of the risk.
 _FIRST_LOOK = 2 / 3
@@ -23,7 +23,9 @@ _CHANGE_RISK = 0.05
 # Two rounds are enough if each shows this gain, and their interval at this risk clears none. Where a ratio's noise is
 # up to 25%, chance does both in under 0.2% of studies.
 _LARGE_GAIN, _LARGE_GAIN_RISK = 1.5, 0.025
-# A finalist that is this far behind in each of two rounds will not catch up.
+# A tail of latency is noisier than that. Even at 60%, chance makes this factor twice in under 0.02% of studies.
+_FAR_BEHIND = 3
+# A finalist that is this far behind in each of two rounds will not catch up. Where rounds are dear, it must lead.
 _HOPELESS = 0.85
 
 
@@ -51,6 +53,8 @@ def _early(study: Study, confirmation: Confirmation, rounds: Sequence[Round]) ->
         look = _Look(study, confirmation, rounds, _LARGE_GAIN_RISK)
         if look.is_large_gain():
             return look.decision()
+        if decision := look.plainly_unfit():
+            return decision
     look = _Look(study, confirmation, rounds, risk=0)
     return look.decision() if look.is_lost() else None
 
@@ -97,7 +101,8 @@ class _Look:
         if len(self.rounds) < 2 or baseline is None or self._misses(baseline):
             return False
         ruled_out = (self._gain(finalist, baseline).high or 0) < 1 + NEAR_BEST
-        return ruled_out or max(self._ratios(finalist, baseline)) < _HOPELESS
+        hopeless = 1 + NEAR_BEST if is_dear(self.study, self.study.trials[baseline]) else _HOPELESS
+        return ruled_out or max(self._ratios(finalist, baseline)) < hopeless
 
     def is_large_gain(self) -> bool:
         terms, decision = self.terms, self.decision()
@@ -107,6 +112,22 @@ class _Look:
         within_limits = all(each[decision.winner].result.excess(terms.objective) <= 0 for each in self.rounds)
         # Two rounds can fail to prove a change that pays, so none that seems to is dropped yet.
         return far_ahead and within_limits and self._gain(terms.finalist, decision.winner).ratio < _CLOSE_CALL
+
+    def plainly_unfit(self) -> Decision | None:
+        """If in each round the finalist met every limit, and the baseline missed one by far more than luck could."""
+        terms, finalist = self.terms, self.terms.finalist
+        if terms.simpler or terms.incumbent is not None or terms.baseline is None:
+            return None
+        if any(each[finalist].result.excess(terms.objective) > 0 for each in self.rounds):
+            return None
+
+        def is_far_behind(side: int) -> bool:
+            results = [each[one].result for each in self.rounds for one in (finalist, side)]
+            measured = [axis for axis in self._misses(side) if not any(each.projects(axis) for each in results)]
+            always = all(each[side].result.excess(terms.objective) > _LARGE_GAIN - 1 for each in self.rounds)
+            return always and any(min(self._ratios(finalist, side, "latency", axis)) > _FAR_BEHIND for axis in measured)
+
+        return self._won("baseline unfit", finalist) if all(map(is_far_behind, terms.rivals)) else None
 
     def is_close_call(self) -> bool:
         terms, decision = self.terms, self.decision()
@@ -159,8 +180,21 @@ class _Look:
     ) -> bool:
         if not risk:
             return False
+        axis = axis or self.terms.objective.latency
+        if (metric or self.terms.metric) == "latency" and not self._is_borne_out(ours, theirs, risk, axis):
+            return False
         gain = paired_gain(self._ratios(ours, theirs, metric, axis), risk, self._trim)
         return gain.ratio > _UNPROVEN_LEAD if len(self.rounds) == 1 else gain.is_above(1) and gain.ratio > _WORTHWHILE
+
+    def _is_borne_out(self, ours: int, theirs: int, risk: float, axis: Axis) -> bool:
+        """A projected latency carries no claim alone: a figure that it is projected from must be proven better too."""
+        results = [each[side].result for each in self.rounds for side in (ours, theirs)]
+        if not any(result.projects(axis) for result in results):
+            return True
+        parts = (Axis("ttft", axis.percentile), Axis("tpot", axis.percentile), Axis("tpot", None))
+        measured = [part for part in parts if all(each.figure(part) and not each.projects(part) for each in results)]
+        is_quicker = any(self._is_proven(ours, theirs, risk, "latency", part) for part in measured)
+        return is_quicker or self._is_proven(ours, theirs, risk, "throughput")
 
     @property
     def _trim(self) -> int:

@@ -5,11 +5,13 @@ from statistics import stdev
 
 from autotune.core.confirmation import DEFAULT_ROUNDS, FIRST_RISK, LATER_RISK, Confirmation, Decision
 from autotune.core.measurement import Measurement
+from autotune.core.objective import NEAR_BEST
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.exclusions import is_barred, weakness
 from autotune.verdict.front import choose, lead
+from autotune.verdict.rounds import is_dear
 from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing
 
 # One trial that leads another by less has shown nothing, and one that leads by more has shown enough.
@@ -32,9 +34,13 @@ def next_finalist(study: Study) -> Measurement | None:
     alternatives = [trial for trial in pool if not trial.baseline and _can_be_compared(study, trial)]
     best = best_of(study, alternatives) if fallen < _MOST_FALLEN else None
     if not held:
-        return best or choose(study, [trial for trial in pool if trial.baseline])
+        own = choose(study, [trial for trial in pool if trial.baseline])
+        return best if best and (is_worth_rounds(study, best) or not own) else own
     terms, decision = held[-1]
     assert decision.winner is not None
+    if best and decision.finding == "only baseline" and best.number < terms.trials and not study.spec.second_look:
+        # The rounds that were spared have now been asked for.
+        return best
     if not best or lead(study, best, study.trials[decision.winner])[1] < _least_lead(study, terms, decision):
         return None
     # The winner's own trial may have been an unlucky one. Its rounds had other requests, so they only veto.
@@ -43,6 +49,21 @@ def next_finalist(study: Study) -> Measurement | None:
     # A finalist that proved nothing may have been the lucky one, so the runner-up gets a turn. No third does.
     is_runner_up = decision.finding in ("no gain", "load") and len(held) == 1
     return best if is_runner_up or best.number >= terms.trials else None
+
+
+def is_worth_rounds(study: Study, trial: Measurement) -> bool:
+    """Dear rounds are not spent on a trial that is like the baseline's, unless a number of them was asked for."""
+    baseline = baseline_point(study)
+    if not (study.spec.second_look and baseline and study.is_feasible(baseline) and is_dear(study, baseline)):
+        return True
+    metric, factor = lead(study, trial, baseline)
+    if metric == "throughput":
+        return factor > 1 + NEAR_BEST
+    holds = (
+        study.spec.objective.goal != "throughput"
+        or trial.result.throughput > (1 - NEAR_BEST) * baseline.result.throughput
+    )
+    return holds and factor > _SLIGHT_LEAD
 
 
 def best_of(study: Study, trials: list[Measurement]) -> Measurement | None:

@@ -10,7 +10,7 @@ from autotune.core.objective import Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.verdict.decision import holds_throughput
-from autotune.verdict.finalist import best_of
+from autotune.verdict.finalist import best_of, is_worth_rounds
 from autotune.verdict.front import lead
 from autotune.verdict.headroom import highest_hope, tried_speeds
 from autotune.verdict.standing import baseline_point, contenders, has_answer, standing
@@ -94,6 +94,9 @@ def _stored(study: Study, terms: Confirmation, decision: Decision) -> Verdict:
 def _so_far(study: Study) -> Verdict | None:
     if not (winner := best_of(study, contenders(study))):
         return None
+    if study.work and study.work.window_s and not is_worth_rounds(study, winner):
+        # So slight a lead will not even be tested.
+        winner = baseline_point(study) or winner
     baseline = None if winner.baseline else baseline_point(study)
     metric, factor = lead(study, winner, baseline or winner)
     return Verdict(

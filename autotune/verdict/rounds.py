@@ -9,12 +9,21 @@ from autotune.core.confirmation import Confirmation
 from autotune.core.gain import ratio
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
+from autotune.engine.logs import warm_start_s
 
 Round = dict[int, Measurement]
 """A check for each side, by the number of the side's trial."""
 
 # A round is an accident if it is this far from the others in itself, and this many times as far as they are apart.
 _ODD, _ODD_SPREADS = math.log(1.2), 5
+_DEAR_S = 120
+
+
+def is_dear(study: Study, trial: Measurement) -> bool:
+    """Whether a round's side like this trial takes long enough that a slight gain is not worth its proof."""
+    launch = None if trial.launch is None else study.launches[trial.launch]
+    launch_s = warm_start_s(launch.start_s, launch.facts) if launch else 0
+    return bool(trial.result.window) or launch_s + trial.result.metrics.duration_s > _DEAR_S
 
 
 def sittings(study: Study, confirmation: Confirmation) -> dict[tuple[int, int, str], Round]:

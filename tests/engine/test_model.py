@@ -213,3 +213,11 @@ LLAMA_4 = DENSE | {"num_hidden_layers": 48, "attention_chunk_size": 8192}
 def test_one_request_takes_the_cache_that_vllm_gives_it(config, flags, gib):
     cache = KvCache(shape_from_config(config, GIB), PLAIN.with_settings(flags))
     assert cache.least(32768) <= cache.one_request(32768, 8192) == pytest.approx(gib * GIB, rel=0.02)
+
+
+@pytest.mark.parametrize("config", [DENSE, QWEN_HYBRID, GEMMA_3])
+def test_what_a_request_needs_is_counted_as_the_engine_logs_its_cache(config):
+    """A request of the full context takes about that many tokens. A hybrid's short one takes far more."""
+    need = KvCache(shape_from_config(config, GIB), ServeCommand("m")).need(32768, 256)
+    assert need.token * 32768 + need.fixed(32768) == pytest.approx(32768, rel=0.12)
+    assert (need.token * 500 + need.fixed(500) > 1500) == (config is not DENSE)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from made_up import SITE, attempt_of, limited, made_up_study, measured, with_trial
 
 from autotune.core.objective import Axis
+from autotune.engine.live import USUAL_LIMITS
 from autotune.planner.search.pruning import memory_runs_out, objection, stop_rule
 from autotune.planner.search.space import SearchSpace
 from autotune.replay.metrics import Timing
@@ -80,3 +81,14 @@ def test_loads_past_saturation_are_skipped():
         study = with_trial(study, measured(100 + load / 8, load, duration_s=60), load, max_num_seqs=4)
     skipped = objection(SearchSpace(study, SITE), attempt_of(study, 16, max_num_seqs=4), None)
     assert "saturated at load 8" in skipped.reason
+
+
+@pytest.mark.parametrize(("largest_step", "skipped"), [(300, True), (600, False), (None, False)])
+def test_a_limit_that_no_step_reaches_is_not_measured_again(largest_step, skipped):
+    study = made_up_study(loads=(4,))
+    study = with_trial(study, replace(measured(1, 1, duration_s=60), largest_step=largest_step), 4)
+    engine = replace(study.launches[0], limits=USUAL_LIMITS, ended=False)
+    found = objection(
+        SearchSpace(study.with_entries([engine]), SITE), attempt_of(study, 4, max_num_batched_tokens=512), engine
+    )
+    assert bool(found and "differs from trial 0 only" in found.reason) == skipped

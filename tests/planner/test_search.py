@@ -80,7 +80,7 @@ def test_optuna_sees_a_trial_that_leaves_a_tuned_number_unset():
 
 def test_the_model_leads_to_the_best_settings_in_steps():
     study = Simulation(LIMITS).run(trials=9)
-    assert Surrogate().is_trusted(study)
+    assert Surrogate().is_trusted(study, study.spec.baseline)
     assert (judge(study).winner.settings[SEQS], judge(study).winner.load) == (64, 64)
     sequences = [min(trial.load, trial.settings[SEQS]) for trial in study.trials]
     assert all(now <= 4 * max(sequences[:at]) for at, now in enumerate(sequences) if at)

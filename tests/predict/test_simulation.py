@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from autotune.engine.kv_cache import CacheNeed
 from autotune.predict import Job, Limits, StepCost, simulate
 
 ROOMY = Limits(max_num_seqs=64, max_num_batched_tokens=4096)
@@ -120,3 +121,17 @@ def test_long_runs_are_not_stepped_through() -> None:
 def test_impossible_values_are_refused(build: Callable[[], object], message: str) -> None:
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("need", "at_once"),
+    [
+        (CacheNeed(), 9),
+        (CacheNeed(state=1000), 4),
+        (CacheNeed(token=0.2, window_token=0.8, window=100), 35),
+        (CacheNeed(token=0, window_token=1, window=500), 19),
+    ],
+)
+def test_state_and_sliding_windows_decide_how_many_fit(need: CacheNeed, at_once: int) -> None:
+    limits = Limits(64, 10**6, kv_tokens=10_000, need=need)
+    assert simulate(Job([1000] * 64, [2] * 64), limits, ONE_SECOND).peak_running == at_once

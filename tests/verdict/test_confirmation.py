@@ -5,15 +5,19 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from made_up import limited
+from made_up import limited, made_up_study, measured, with_trial
 from simulated.engine import LOWEST, Mishap
 from simulated.pool import Simulation
 from simulated.scenarios import FLAG, QUIET, Traffic, with_worth
 
 from autotune.core.outcome import Failure
 from autotune.engine.live import SEQS
+from autotune.replay.metrics import Spread
+from autotune.replay.window import Stretch
 from autotune.report.text.verdict import explain
 from autotune.units import GIB
+from autotune.verdict.decision import decide
+from autotune.verdict.finalist import terms_for
 from autotune.verdict.judge import judge
 
 STEADY = QUIET | {"launch_noise": 0.005}
@@ -331,3 +335,31 @@ def test_the_budget_that_is_named_does_hold_the_study():
     study = simulation.run(budget_s=150)
     assert not judge(study).confirmed
     assert outcome(simulation.run(budget_s=simulation.planner.budget(study).enough_s())) == (16, "gain", True)
+
+
+def test_a_limit_that_the_baseline_misses_by_far_needs_two_rounds():
+    scenario = steady({}, traffic=TIMED, baseline={SEQS: 7}, options={"space": {SEQS: (64,)}, "loads": (1,)})
+    study = Simulation(scenario).run(objective=limited("ttft.p95<=0.3s", goal="latency", latency="tpot.p50"))
+    assert (judge(study).decision.finding, len(judge(study).figures)) == ("baseline unfit", 2)
+
+
+def test_dear_rounds_are_spared_a_trial_like_the_baseline_until_they_are_asked_for():
+    simulation = Simulation(steady({16: 1.01}, engine=QUIET | {"cold_s": 400, "warm_s": 400}))
+    assert outcome(simulation.run()) == (None, "only baseline", True)
+    assert "The best of them showed throughput +1.0% in one trial" in words(simulation.study)
+    assert len(judge(simulation.run(rounds=3, second_look=False)).figures) == 3
+
+
+@pytest.mark.parametrize(("token_s", "finding"), [(0.1, "no gain"), (0.05, "gain")])
+def test_a_projected_latency_carries_no_claim_alone(token_s, finding):
+    """The finalist's projected end-to-end time is half the baseline's."""
+
+    def window(e2e, tpot):
+        result = measured(100, 1, e2e=Spread(*[e2e] * 4), tpot=Spread(*[tpot] * 4))
+        return replace(result, window=Stretch(60, 20, 0.01, ("e2e",)))
+
+    study = made_up_study(objective=limited(goal="latency"), rounds=3)
+    study = with_trial(with_trial(study, window(100, 0.1)), window(50, token_s), max_num_seqs=4)
+    terms = terms_for(study, study.trials[1], 3)
+    rounds = (replace(side, purpose="round", confirmation=0, round=n) for n in range(3) for side in study.trials)
+    assert decide(study.with_entries([terms, *rounds]), terms, may_extend=False).finding == finding

@@ -1,4 +1,4 @@
-"""The engine model, fitted to a study's own trials. Its figures are predictions, and never enter the front."""
+"""The engine model, fitted to a study's probes and trials. Its figures are predictions, and never enter the front."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,25 @@ from statistics import median
 
 import numpy as np
 
-from autotune.core.measurement import Measurement
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt, Measurement
 from autotune.core.objective import Axis
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
-from autotune.engine.live import LIVE_FLAGS, USUAL_LIMITS
+from autotune.engine.live import LIVE_FLAGS
+from autotune.planner.capacity import cache_tokens, expected_request_cache, limits_of, request_cache
 from autotune.predict import Forecast, Job, Limits, Model, Observation, fit, simulate
-from autotune.replay.calls import Slot
+from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load, schedule
+
+Place = tuple[Limits, Load]
+
+# A long job fills its load at least this many times.
+_WAVES = 4
+# A fit simulates each trial hundreds of times. Any start of a sample is a sample too.
+_FITTED = 400
+# The cache is sized in steps of this factor, so that a slightly better estimate needs no new simulations.
+_CACHE_STEP = 1.02
 
 
 @dataclass(frozen=True)
@@ -31,26 +42,41 @@ def predicted(forecast: Forecast, axis: Axis) -> float | None:
     return axis.over(values) if len(values) else None
 
 
-class EngineModel:
-    def __init__(self, study: Study, trials: Sequence[Measurement], start: "EngineModel | None" = None) -> None:
-        """`start` is a model of fewer trials, which shortens the fit."""
-        assert study.work
-        self._study, self._work = study, study.work
-        # As the launches of these trials saw it, so that a later launch changes nothing.
-        launches = (study.launches[trial.launch] for trial in trials if trial.launch is not None and trial.baseline)
-        self._defaults = next((launch.limits for launch in launches if launch.limits), USUAL_LIMITS)
-        engines = [trial.result.engine for trial in trials if trial.result.engine]
-        self._cached_share = median([engine.cache_hit_rate or 0 for engine in engines] or [0])
-        self._forecasts: dict[tuple[Limits, Load], Forecast] = {}
-        self._fitted: Model = fit([self._observation(trial) for trial in trials], start._fitted if start else None)
+def place_of(study: Study, trial: Attempt) -> Place:
+    """A live trial had the cache of the launch that it ran on."""
+    load, number = study.load_of(trial.load), trial.launch if isinstance(trial, Measurement) else None
+    return modelled_limits(study, trial.command, load, None if number is None else study.launches[number].command), load
 
-    def limits(self, command: ServeCommand, load: Load) -> Limits:
-        seqs, tokens, chunk = (
-            int(self._defaults[name] if (given := command.number(name)) is None else given) for name in LIVE_FLAGS
-        )
-        # A limit above the requests in flight changes nothing, so such settings share one simulation.
-        most = int(load.level) if load.kind == "concurrency" else seqs
-        return Limits(min(seqs, tokens, most), tokens, chunk, self._work.kv_tokens)
+
+def modelled_limits(study: Study, command: ServeCommand, load: Load, launched: ServeCommand | None = None) -> Limits:
+    assert study.work
+    seqs, tokens, chunk = map(limits_of(study, command).__getitem__, LIVE_FLAGS)
+    if cache := cache_tokens(study, launched or command):
+        # Where requests take more of the cache than their lengths explain, it is as if it were smaller.
+        steps = round(math.log(expected_request_cache(study) / request_cache(study), _CACHE_STEP))
+        cache = max(1, round(cache * _CACHE_STEP**steps))
+    # A limit above the requests in flight changes nothing, so such settings share one simulation.
+    most = int(load.level) if load.kind == "concurrency" else seqs
+    return Limits(min(seqs, most), tokens, chunk, cache, need=study.work.need)
+
+
+class EngineModel:
+    def __init__(
+        self,
+        study: Study,
+        trials: Sequence[Measurement],
+        probed: Sequence[LaunchRecord] = (),
+        start: "EngineModel | None" = None,
+    ) -> None:
+        """`start` is a model of less evidence, which shortens the fit."""
+        assert study.work
+        self._work, self._axis = study.work, study.spec.objective.latency
+        engines = [trial.result.engine for trial in trials if trial.result.engine]
+        self._cached_share = median([engine.cache_hit_rate or 0 for engine in engines] or [self._work.prefix_sharing])
+        self._forecasts: dict[Place, Forecast] = {}
+        evidence = [self._observation(study, trial) for trial in trials]
+        evidence += [each for launch in probed for each in _observations(study, launch)]
+        self._fitted: Model = fit(evidence, start._fitted if start else None)
 
     def forecast(self, limits: Limits, load: Load, slots: Sequence[Slot] | None = None) -> Forecast:
         if slots:
@@ -60,36 +86,53 @@ class EngineModel:
         return self._forecasts[limits, load]
 
     def latency(self, forecast: Forecast) -> float:
-        axis = self._study.spec.objective.latency
-        if (latency := predicted(forecast, axis)) is None:
-            raise axis.unmeasurable()
+        if (latency := predicted(forecast, self._axis)) is None:
+            raise self._axis.unmeasurable()
         return latency
 
-    def miss(self, trial: Measurement) -> Miss:
-        load = self._study.load_of(trial.load)
-        forecast = self.forecast(self.limits(trial.command, load), load)
+    def miss(self, study: Study, trial: Measurement) -> Miss:
+        forecast = self.forecast(*place_of(study, trial))
         return Miss(
             math.log(trial.result.throughput / forecast.long_job_tokens_per_s),
-            math.log(self._study.latency(trial.result) / self.latency(forecast)),
+            math.log(study.latency(trial.result) / self.latency(forecast)),
         )
 
     def _job(self, slots: Sequence[Slot], load: Load) -> Job:
+        concurrency = int(load.level) if load.kind == "concurrency" else None
+        # A window stands for the steady state, which the first wave is not yet in.
+        if warm_up := (concurrency or 0) if self._work.window_s else 0:
+            slots = cycle(slots, max(len(slots), _WAVES * warm_up))
         prompts = [max(slot.prompt_tokens, 1) for slot in slots]
         # The engine reports how much was cached, but not of which request.
         shared = [(0, int(self._cached_share * tokens)) for tokens in prompts] if self._cached_share else None
-        concurrency = int(load.level) if load.kind == "concurrency" else None
         dues = schedule([slot.arrival for slot in slots], load)
-        return Job(prompts, [slot.output_tokens or 1 for slot in slots], dues, concurrency, shared)
+        return Job(prompts, [slot.output_tokens or 1 for slot in slots], dues, concurrency, shared, warm_up)
 
-    def _observation(self, trial: Measurement) -> Observation:
-        metrics, load = trial.result.metrics, self._study.load_of(trial.load)
-        figures = {
-            "overall_tokens_per_s": metrics.overall_tokens_per_s,
-            "ttft.p50": metrics.ttft.p50,
-            "ttft.p95": metrics.ttft.p95,
-            "tpot.p50": metrics.tpot.p50,
-            "e2e.p50": metrics.e2e.p50,
-            "e2e.p95": metrics.e2e.p95,
-        }
+    def _observation(self, study: Study, trial: Measurement) -> Observation:
+        metrics, (limits, load) = trial.result.metrics, place_of(study, trial)
+        if window := trial.result.window:
+            figures = {"long_job_tokens_per_s": trial.result.throughput, "tpot.p50": metrics.tpot.p50}
+            figures |= {} if "ttft" in window.projected else {"ttft.p50": metrics.ttft.p50}
+        else:
+            figures = {
+                "overall_tokens_per_s": metrics.overall_tokens_per_s,
+                "ttft.p50": metrics.ttft.p50,
+                "ttft.p95": metrics.ttft.p95,
+                "tpot.p50": metrics.tpot.p50,
+                "e2e.p50": metrics.e2e.p50,
+                "e2e.p95": metrics.e2e.p95,
+            }
         known = {name: value for name, value in figures.items() if value}
-        return Observation(self._job(self._work.slots, load), self.limits(trial.command, load), known)
+        return Observation(self._job(self._work.slots[: _FITTED if window else None], load), limits, known)
+
+
+def _observations(study: Study, launch: LaunchRecord) -> list[Observation]:
+    seqs, tokens, chunk = map(limits_of(study, launch.command).__getitem__, LIVE_FLAGS)
+    return [
+        Observation(
+            Job([probe.prompt_tokens] * probe.sequences, [probe.output_tokens] * probe.sequences),
+            Limits(seqs, tokens, chunk),
+            {"ttft.mean": probe.ttft, "tpot.p50": probe.tpot},
+        )
+        for probe in launch.probes
+    ]

@@ -1,61 +1,91 @@
-"""Which trial comes next: the baseline at every load, and then what promises most."""
+"""Which trial comes next: the baseline at its loads, and then what promises most."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
 from autotune.engine.command import Settings, same
-from autotune.engine.live import LIVE_FLAGS, SEQS
+from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.space import every_setting
 from autotune.planner.search.convergence import settings_to_go
+from autotune.planner.search.guide import Guide
+from autotune.planner.search.loads import next_load, next_speed, steps_to
 from autotune.planner.search.sampler import propose, snapped
-from autotune.planner.search.space import SearchSpace
-from autotune.planner.search.surrogate import Surrogate
+from autotune.planner.search.twins import roomiest_first
 from autotune.planner.site import is_live
-from autotune.verdict.finalist import less_one_change, next_finalist
+from autotune.verdict.finalist import best_of, is_worth_rounds, less_one_change, next_finalist
 from autotune.verdict.front import choose
 from autotune.verdict.judge import judge
+from autotune.verdict.standing import contenders
 
 # One launch serves this many of Optuna's settings before flags that need a launch may change.
 _SETTINGS_A_LAUNCH = 4
 _SCREENED_VALUES = 5
-# The engine never faces more than this many times the sequences that it has been seen to survive.
-_STEP = 4
 
 
 class Search:
-    """One choice. `engine` is the worker's running one."""
+    """One choice, for one worker."""
 
-    def __init__(self, space: SearchSpace, engine: LaunchRecord | None, surrogate: Surrogate) -> None:
-        self.space, self._study, self._engine, self._surrogate = space, space.study, engine, surrogate
-        self._live = is_live(space.study, space.site)
+    def __init__(self, guide: Guide) -> None:
+        self.space, self._study, self._engine, self._guide = guide.space, guide.space.study, guide.engine, guide
+        self._live = is_live(self._study, self.space.site)
 
     def next(self) -> Attempt | None:
-        space = self.space
-        if loads := space.open_loads({}):
-            return space.trial({}, loads[0])
+        space, guide = self.space, self._guide
+        if trial := self._baseline_trial():
+            return trial
         for trial in self._cut_short():
             if trial.load in space.unmeasured_loads(trial.settings):
                 return space.trial(trial.settings, trial.load)
         if self._has_converged():
             return None
-        guided = can_be_guided(space) and self._surrogate.is_trusted(self._study)
-        # Where a change of settings is free, each trial is chosen alone. Otherwise a launch serves every load.
+        if guide.leads and (shortlist := guide.shortlist()):
+            settings = self._ask([trial.settings for trial in shortlist])
+            return steps_to(space, next(trial for trial in shortlist if trial.settings == settings))[0]
+        if guide.leads and not (space.is_small or space.launch_flags):
+            return None
+        # A launch serves every load of its settings.
         begun = [trial.settings for trial in reversed(self._study.counted) if not trial.baseline]
-        for settings in [] if guided and self._live else begun:
+        for settings in begun:
             if self._is_in_space(settings) and space.open_loads(settings):
                 return self._first_of(settings)
         if not (fresh := space.fresh()):
             return None
-        if guided and (trials := space.open_trials()):
-            shortlist = self._surrogate.shortlist(self._study, trials)
-            shortlist = [trial for trial in shortlist if self._is_served(trial.settings)] or shortlist
-            settings = self._ask([trial.settings for trial in shortlist])
-            chosen = next(trial for trial in shortlist if trial.settings == settings)
-            return self._in_steps(chosen) if self._live else self._first_of(settings)
+        if space.is_small and self._study.measured:
+            fresh = roomiest_first(self._study, self._engine, fresh)
         # While nothing has run, the least demanding settings have the best chance.
         return self._first_of(self._ask(self._grouped(fresh)) if self._study.measured or begun else fresh[0])
+
+    def finishing_trials(self) -> list[Attempt]:
+        """What the verdict still needs: the finalist less each of its changes, and the leader at its other loads."""
+        space, study = self.space, self._study
+        finalist, verdict = next_finalist(study), judge(study)
+        if not (leader := finalist or (verdict.winner if verdict else None)):
+            return []
+        simpler = [study.changes(command) for command in less_one_change(study, leader.command)] if finalist else []
+        trials = [space.trial(each, leader.load) for each in simpler if leader.load in space.unmeasured_loads(each)]
+        if not space.is_ladder:
+            return trials + [space.trial(leader.settings, load) for load in space.unmeasured_loads(leader.settings)]
+        if not space.searches_concurrency:
+            return trials + [each for each in [next_speed(space, leader)] if each]
+        # Any other command is compared with the baseline at its own load too.
+        best = best_of(study, contenders(study)) or leader
+        if not self._guide.leads and (trial := next_load(space, best.settings)):
+            return [trial]
+        if best.baseline or not is_worth_rounds(study, best):
+            return []
+        others = [study.changes(command) for command in less_one_change(study, best.command)] * bool(study.spec.rounds)
+        wanted = [each for each in (*others, {}) if best.load in space.unmeasured_loads(each)]
+        return [space.trial(each, best.load) for each in sorted(wanted, key=lambda each: not self._is_served(each))]
+
+    def _baseline_trial(self) -> Attempt | None:
+        space = self.space
+        if not space.searches_concurrency:
+            return next((space.trial({}, load) for load in space.open_loads({})), None)
+        if self._guide.leads:
+            trial = self._guide.baseline_trial
+        else:
+            trial = next((space.trial({}, load) for load in space.open_loads({})), None) or next_load(space, {})
+        return trial and steps_to(space, trial)[0]
 
     def _has_converged(self) -> bool:
         return not self.space.is_small and not settings_to_go(self._study, self.space.values) and not self._screening()
@@ -76,13 +106,9 @@ class Search:
     def _is_served(self, settings: Settings) -> bool:
         return self._engine is not None and self._engine.serves(self._study.command_for(settings))
 
-    @property
-    def _launch_flags(self) -> list[str]:
-        return [name for name, values in self.space.values.items() if name not in LIVE_FLAGS and len(values) > 1]
-
     def _grouped(self, fresh: Sequence[Settings]) -> Sequence[Settings]:
         """Those that need no launch, unless the running engine has had its turn."""
-        if self.space.is_small or not self._launch_flags:
+        if self.space.is_small or not self.space.launch_flags:
             return [each for each in fresh if self._is_served(each)] or fresh
         turn = [trial for trial in self._study.trials if self._engine and trial.launch == self._engine.number]
         screening = self._screening()
@@ -106,7 +132,7 @@ class Search:
         A sampler needs many launches to tell which of several flags mattered. This tells in one each.
         """
         study, space = self._study, self.space
-        if len(self._launch_flags) < 2 or not (best := choose(study, study.feasible)):
+        if len(self.space.launch_flags) < 2 or not (best := choose(study, study.feasible)):
             return []
 
         def valid(choices: Sequence[Settings]) -> list[Settings]:
@@ -114,7 +140,7 @@ class Search:
 
         anchor = snapped(best.settings, space.values)
         # A long list of values is a range, which the sampler covers better.
-        for name in (name for name in self._launch_flags if len(space.values[name]) <= _SCREENED_VALUES):
+        for name in (name for name in self.space.launch_flags if len(space.values[name]) <= _SCREENED_VALUES):
             tried = [trial.command.setting(name) for trial in study.counted]
             for value in (value for value in space.values[name] if not any(same(value, each) for each in tried)):
                 wanted = anchor | {name: value}
@@ -129,32 +155,4 @@ class Search:
         return propose(self._study, self.space.values, self.space.loads, candidates)
 
     def _first_of(self, settings: Settings) -> Attempt:
-        return self._in_steps(self.space.trial(settings, self.space.open_loads(settings)[0]))
-
-    def _in_steps(self, trial: Attempt) -> Attempt:
-        """The trial, or its settings at a lower load if it would be a leap."""
-
-        def sequences(each: Attempt) -> float:
-            return min(each.load, each.command.number(SEQS) or each.load)
-
-        proven = _STEP * max(map(sequences, self._study.measured), default=0)
-        if self._study.spec.load_kind != "concurrency" or sequences(trial) <= proven:
-            return trial
-        lower = [replace(trial, load=load) for load in self.space.unmeasured_loads(trial.settings) if load < trial.load]
-        return next((each for each in reversed(lower) if sequences(each) <= proven), lower[0] if lower else trial)
-
-
-def can_be_guided(space: SearchSpace) -> bool:
-    """The engine model knows the batch limits only, and a small space needs no ranking."""
-    return not space.is_small and space.values.keys() <= set(LIVE_FLAGS) and bool(space.study.measured)
-
-
-def finishing_trials(space: SearchSpace) -> list[Attempt]:
-    """What the verdict still needs: the finalist less each of its changes, and the leader at its other loads."""
-    study = space.study
-    finalist, verdict = next_finalist(study), judge(study)
-    if not (leader := finalist or (verdict.winner if verdict else None)):
-        return []
-    simpler = [study.changes(command) for command in less_one_change(study, leader.command)] if finalist else []
-    trials = [space.trial(each, leader.load) for each in simpler if leader.load in space.unmeasured_loads(each)]
-    return trials + [space.trial(leader.settings, load) for load in space.unmeasured_loads(leader.settings)]
+        return steps_to(self.space, self.space.trial(settings, self.space.open_loads(settings)[0]))[0]

@@ -11,6 +11,7 @@ from autotune.core.study import Study
 from autotune.engine.live import SEQS
 from autotune.engine.rules import DATA
 from autotune.planner.search.space import SearchSpace
+from autotune.planner.search.twins import measured_twin
 from autotune.runner.passes import CLEARLY, WORTH_SAVING_S
 from autotune.units import MIB, format_size
 from autotune.verdict.front import front
@@ -27,6 +28,8 @@ def objection(space: SearchSpace, trial: Attempt, engine: LaunchRecord | None) -
         # What is ruled out at the lowest load is ruled out at all of them, and needs saying only once.
         at_start = bool(space.why_not(space.trial(trial.settings, 0)))
         return Failure("invalid", "excluded", reason, at_start=at_start)
+    if twin := measured_twin(study, engine, trial):
+        return Failure("stopped", "pruned", f"It differs from trial {twin.number} only in limits that no step reaches.")
     if reason := _why_skip(study, trial):
         return Failure("stopped", "pruned", reason, objective=study.spec.objective)
     # Beside other launches, a fall in the host's memory says nothing about this one.
@@ -39,8 +42,8 @@ def objection(space: SearchSpace, trial: Attempt, engine: LaunchRecord | None) -
 
 
 def stop_rule(study: Study, trial: Attempt) -> StopRule | None:
-    """Until something is feasible, a near miss counts."""
-    if trial.purpose != "trial" or trial.baseline or not study.feasible:
+    """Until something is feasible, a near miss counts. A window ends by its own rule."""
+    if trial.purpose != "trial" or trial.baseline or not study.feasible or (study.work and study.work.window_s):
         return None
     rivals = (
         Rival(

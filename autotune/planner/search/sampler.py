@@ -25,7 +25,7 @@ def propose(study: Study, space: Space, loads: Sequence[float], candidates: Sequ
         return candidates[0]
     with quiet():
         told, distributions = tell(study, space, loads)
-        places, wishes = [_place(settings, space) for settings in candidates], []
+        places, wishes = [_place(snapped(settings, space), space) for settings in candidates], []
         for _ in range(_ASKS):
             asked = told.ask(distributions).params
             wishes.append({name: asked[name] for name in space})

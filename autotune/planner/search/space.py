@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from math import inf
 
-from autotune.core.measurement import Attempt
+from autotune.core.measurement import Attempt, Measurement
 from autotune.core.study import Study
-from autotune.engine.command import Settings
+from autotune.engine.command import ServeCommand, Settings
+from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import answer_changes, lossy_changes, speculates, why_invalid
 from autotune.engine.space import Space, default_space, every_setting, size
+from autotune.planner.capacity import most_sequences
 from autotune.planner.site import Site
 from autotune.runner.sizing import PILOT_IN_FLIGHT
 from autotune.verdict.exclusions import culprit, known_drifts, ruled_out
@@ -19,7 +22,7 @@ from autotune.verdict.front import choose
 # Until an engine has started, neither the loads nor the KV capacity is known.
 _FIRST_LOADS = {"concurrency": (1, 4, 16), "speed": (1,), "rate": (1,)}
 # A space of up to this many settings is covered whole.
-_SMALL = 12
+SMALL = 12
 # Each choice looks at this many settings at most.
 _POOL = 1024
 # A lower load is in the running while its throughput is this near the best.
@@ -46,7 +49,19 @@ class SearchSpace:
 
     @property
     def is_small(self) -> bool:
-        return size(self.values) <= _SMALL
+        return size(self.values) <= SMALL
+
+    @property
+    def is_ladder(self) -> bool:
+        return bool(self.study.work and self.study.work.ladder)
+
+    @property
+    def searches_concurrency(self) -> bool:
+        return self.is_ladder and self.study.spec.load_kind == "concurrency"
+
+    @property
+    def launch_flags(self) -> list[str]:
+        return [name for name, values in self.values.items() if name not in LIVE_FLAGS and len(values) > 1]
 
     def trial(self, settings: Settings, load: float) -> Attempt:
         study = self.study
@@ -70,8 +85,17 @@ class SearchSpace:
             return []
         return [load for load in self.loads if all(each.load != load for each in made)]
 
+    def useful_loads(self, settings: Settings) -> list[float]:
+        """Far more requests than may run only queue."""
+        most = 2 * most_sequences(self.study, self.study.command_for(settings)) if self.searches_concurrency else inf
+        return [load for load in self.unmeasured_loads(settings) if load <= max(most, self.loads[0])]
+
     def open_loads(self, settings: Settings) -> list[float]:
         loads = self.unmeasured_loads(settings)
+        if loads and self.searches_concurrency:
+            return [load for load in self._rungs_for(self.study.command_for(settings)) if load in loads]
+        if self.is_ladder:
+            return [load for load in loads if load == self.study.fixed_load]
         # Speculation helps at one load and hurts at the next, and users need to know where.
         if not self.thrifty or not settings or (loads and speculates(self.study.command_for(settings))):
             return loads
@@ -104,6 +128,22 @@ class SearchSpace:
         usable = [self.trial(trial.settings, load) for load in loads if load <= PILOT_IN_FLIGHT]
         return next((each for each in reversed(usable) if not self.why_not(each)), trial), trial
 
+    def _rungs_for(self, command: ServeCommand) -> list[float]:
+        """The best load so far, or all that the command can run if the best one's own limit is what held it back."""
+        study, best, wanted = self.study, self._best, float(most_sequences(self.study, command))
+        is_baseline = command.key == study.spec.baseline.key
+        if best and best.load < most_sequences(study, best.command) and not is_baseline:
+            wanted = min(wanted, best.load)
+        top = next((load for load in self.loads if load >= wanted), self.loads[-1])
+        lower = [top / 16, top / 4] if speculates(command) and not is_baseline else []
+        rungs = [next(load for load in self.loads if load >= each) for each in (*lower, top)]
+        is_covered = any(1.5 * each.load >= top for each in study.by_command.get(command.key, ()))
+        return [] if is_covered else list(dict.fromkeys(rungs))
+
+    @cached_property
+    def _best(self) -> Measurement | None:
+        return choose(self.study, self.study.feasible)
+
     @cached_property
     def _drifting(self) -> set[str]:
         limit = self.study.spec.objective.max_drift
@@ -114,7 +154,7 @@ class SearchSpace:
         study, loads = self.study, self.loads
         if study.fixed_load:
             return [study.fixed_load]
-        if not (best := choose(study, study.feasible)):
+        if not (best := self._best):
             return loads
         at, goal = loads.index(best.load), study.spec.objective.goal
         if goal != "throughput":

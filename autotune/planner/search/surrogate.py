@@ -1,107 +1,207 @@
-"""Ranks untried points with the engine model, as far as that can be trusted."""
+"""Predicts untried points with the engine model, corrected by its misses on the trials nearby."""
 
 import math
-import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
-from autotune.core.measurement import Attempt
-from autotune.core.study import Study
-from autotune.planner.search.model import EngineModel, Miss, predicted
-from autotune.predict import Limits
-from autotune.replay.load import Load
-from autotune.verdict.front import choose
+import numpy as np
 
-Place = tuple[Limits, Load]
+from autotune.core.launch import LaunchRecord
+from autotune.core.measurement import Attempt, Measurement
+from autotune.core.study import Study
+from autotune.engine.command import ServeCommand
+from autotune.planner.capacity import family
+from autotune.planner.search.model import EngineModel, Place, place_of, predicted
+from autotune.predict import Forecast
+from autotune.replay.throughput import Floats
+from autotune.runner.sizing import probed_sequences
 
 # Past this median error on trials that it had not seen, the model ranks no better than Optuna alone.
 _POOR = 0.25
-_RECENT = 5
-_UNTESTED_ERROR, _LEAST_ERROR = 0.15, 0.02
-# The model is fitted to the first three trials, and again whenever their number has doubled.
-_FIRST_FIT, _MOST_FITTED = 3, 6
-# About two seconds of simulation for each decision.
-_SIMULATED_REQUESTS = 250_000
-# Places whose promise is within this factor of the best are left to Optuna.
-_SHORTLISTED = 1.01
-# Under a goal of throughput, a tenth of the latency is worth about as much as the 3% that the verdict trades for it.
-_LATENCY_WEIGHT = 0.013
+_TESTS, _RECENT = 3, 5
+# The model is fitted to the first three trials, and again whenever their number has doubled, unless it had them right.
+_FIRST_FIT, _MOST_FITTED, _RIGHT = 3, 6, 0.04
+# How far its misses differ from place to place before any is known: for throughput, and for a latency.
+_FIRST_DOUBT, _FIRST_LATENCY_DOUBT, _LARGEST_MISS = 0.05, 0.1, 0.7
+# Misses are alike within about this many doublings. In their variance: what all places share, and one trial's noise.
+_REACH, _SHARED, _NOISE = 1.2, 4, 0.1
+# Under a goal of throughput, half the latency is worth about 2% of it.
+_LATENCY_WEIGHT = 0.03
+# What missing a limit costs a merit: more than any place can make up for.
+_INFEASIBLE = 100
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """Merits are logarithms, and the more the better."""
+
+    trial: Attempt
+    likely: float
+    hope: float
+    """With the benefit of the doubt."""
+    settled: bool
+    """Whether a trial that the engine would run in just the same way has been made."""
+
+    @property
+    def is_feasible(self) -> bool:
+        return self.hope > -_INFEASIBLE / 2
+
+
+def merit(study: Study, trial: Measurement) -> float:
+    own = float(_weights(study) @ np.log([trial.result.throughput, study.latency(trial.result)]))
+    return own if study.is_feasible(trial) else own - _INFEASIBLE
+
+
+def wants_probes(study: Study, trial: Attempt) -> bool:
+    """In a study that probes at all: whether the trial's launch can show a much larger batch than its kind has."""
+    shown = max((probe.sequences for each in _probed(study, trial.command) for probe in each.probes), default=0)
+    return any(each.probes for each in study.launches) and probed_sequences(trial, study.spec.load_kind) > 2 * shown
 
 
 class Surrogate:
-    """Each model is a function of the trials alone, so a resumed study trusts it as an unbroken one would."""
+    """Each model is a function of the study alone, so a resumed study trusts it as an unbroken one would.
+
+    A model serves the commands that differ from `command` only in their batch limits.
+    """
 
     def __init__(self) -> None:
-        self._models: dict[tuple[int, ...], EngineModel] = {}
+        self._models: dict[object, EngineModel] = {}
 
-    def is_trusted(self, study: Study) -> bool:
-        return self.error(study) <= _POOR
+    def knows(self, study: Study, command: ServeCommand) -> bool:
+        return bool(study.work and (_trials(study, command) or _probed(study, command)))
 
-    def error(self, study: Study) -> float:
+    def is_trusted(self, study: Study, command: ServeCommand) -> bool:
+        return len(errors := self._errors(study, command)) < _TESTS or median(errors) <= _POOR
+
+    def is_tested(self, study: Study, command: ServeCommand) -> bool:
+        """Whether it has predicted trials that it had not seen. Probes are so unlike trials that one tells."""
+        return len(self._errors(study, command)) >= (1 if _probed(study, command) else _TESTS)
+
+    def prospects(self, study: Study, candidates: Sequence[Attempt], rival: Measurement | None) -> list[Prospect]:
+        """The doubt is about the difference from `rival`, so it is small near that."""
+        command, slos = candidates[0].command, study.spec.objective.slos
+        trials = _trials(study, command)
+        model = self._model(study, command, len(trials))
+
+        def survey(among: Sequence[Attempt]) -> tuple[Floats, Floats]:
+            places = [place_of(study, each) for each in among]
+            rows = [(_position(place, model.forecast(*place)), _figures(study, model, place)) for place in places]
+            return np.array([row[0] for row in rows]).reshape(-1, 5), np.array([row[1] for row in rows])
+
+        known, theirs = survey(trials)
+        unknown, figures = survey(candidates)
+        misses = np.array([_measured(study, each) for each in trials]) - theirs if trials else figures[:0]
+        misses = np.nan_to_num(misses).clip(-_LARGEST_MISS, _LARGEST_MISS)
+        anchor = known[trials.index(rival)] if rival in trials else None
+        corrections, doubts = _corrected(known, misses, unknown, anchor)
+        figures = figures + corrections
+
+        weights = _weights(study)
+        likely, doubt = figures[:, :2] @ weights, doubts[:, :2] @ np.abs(weights)
+        over = np.nan_to_num(figures[:, 2:] - np.log([slo.seconds for slo in slos]), nan=-1)
+
+        def shortfall(excess: Floats) -> Floats:
+            worst = excess.max(axis=1, initial=-1)
+            return np.where(worst > 0, _INFEASIBLE * (1 + worst), 0)
+
+        # A trial that was stopped settles the matter too.
+        ran = [each for each in study.counted if each.state in ("complete", "stopped") and each.launch is not None]
+        settled = {tuple(row) for row in survey([each for each in ran if family(each.command) == family(command)])[0]}
+        return [
+            Prospect(trial, float(low), float(high), tuple(position) in settled)
+            for trial, low, high, position in zip(
+                candidates,
+                likely - shortfall(over),
+                likely + doubt - shortfall(over - 2 * doubts[:, 2:]),
+                unknown,
+                strict=True,
+            )
+        ]
+
+    def _errors(self, study: Study, command: ServeCommand) -> list[float]:
         """On the latest trials, each predicted by a model that had not seen it."""
-        trials = study.measured
-        misses = [self._model(study, at).miss(trials[at]) for at in range(_FIRST_FIT, len(trials))[-_RECENT:]]
-        errors = [(abs(miss.throughput) + abs(miss.latency)) / 2 for miss in misses]
-        return median(errors) if len(errors) >= 3 else _UNTESTED_ERROR
+        trials = _trials(study, command)
+        unseen = range(0 if _probed(study, command) else _FIRST_FIT, len(trials))[-_RECENT:]
+        misses = (self._model(study, command, at).miss(study, trials[at]) for at in unseen)
+        return [(abs(miss.throughput) + abs(miss.latency)) / 2 for miss in misses]
 
-    def shortlist(self, study: Study, candidates: Sequence[Attempt]) -> list[Attempt]:
-        """The candidates that could do most for the goal, given the benefit of the doubt."""
-        assert study.work
-        model, error = self._model(study, len(study.measured)), max(self.error(study), _LEAST_ERROR)
-
-        def place_of(trial: Attempt) -> Place:
-            return model.limits(trial.command, study.load_of(trial.load)), study.load_of(trial.load)
-
-        places = [place_of(trial) for trial in candidates]
-        distinct, most = list(dict.fromkeys(places)), max(32, _SIMULATED_REQUESTS // len(study.work.slots))
-        if len(distinct) > most:
-            distinct = random.Random(len(study.counted)).sample(distinct, most)
-        known = [(place_of(trial), model.miss(trial)) for trial in study.measured]
-        # A trial settles the matter for others that behave like it, even one that was stopped.
-        settled = {place_of(trial) for trial in study.counted if trial.state in ("complete", "stopped")}
-        promises = {each: _promise(study, model, each, known, error) for each in distinct}
-        promises = {each: promise for each, promise in promises.items() if each not in settled} or promises
-        bar = max(promises.values()) / _SHORTLISTED
-        return [trial for trial, place in zip(candidates, places, strict=True) if promises.get(place, 0) >= bar]
-
-    def _model(self, study: Study, seen: int) -> EngineModel:
-        """The latest of those that are fitted to no more than the first `seen` trials."""
-        size = seen if seen < _FIRST_FIT else _FIRST_FIT << ((seen // _FIRST_FIT).bit_length() - 1)
-        trials = study.measured[:size]
-        if (key := tuple(trial.number for trial in trials)) not in self._models:
-            start = self._model(study, size // 2) if size > _FIRST_FIT else None
-            self._models[key] = EngineModel(study, trials[:: math.ceil(size / _MOST_FITTED)], start)
+    def _model(self, study: Study, command: ServeCommand, seen: int) -> EngineModel:
+        """The latest of those that are fitted to the probes, and to no more than the first `seen` trials."""
+        probed = _probed(study, command)
+        size = _FIRST_FIT << ((seen // _FIRST_FIT).bit_length() - 1) if seen >= _FIRST_FIT else 0 if probed else seen
+        trials = _trials(study, command)[:size]
+        fitted = trials[:: math.ceil(size / _MOST_FITTED) or 1]
+        key = (*(each.number for each in probed), *((each.number, place_of(study, each)) for each in fitted))
+        if key not in self._models:
+            start = self._model(study, command, size // 2) if size > _FIRST_FIT or (size and probed) else None
+            if start and probed and all(abs(start.miss(study, each).throughput) < _RIGHT for each in trials):
+                self._models[key] = start
+            else:
+                self._models[key] = EngineModel(study, fitted, probed, start)
         return self._models[key]
 
 
-def _promise(
-    study: Study, model: EngineModel, place: Place, known: Sequence[tuple[Place, Miss]], error: float
-) -> float:
-    """An optimistic prediction, as a factor over the best trial. One that misses a limit promises next to nothing.
-
-    It is corrected by the model's misses nearby, and is the more optimistic the less has been measured there.
-    """
-    forecast, objective = model.forecast(*place), study.spec.objective
-    weights = [math.exp(-(_doublings(place, other) ** 2)) for other, _ in known]
-    total = 0.5 + sum(weights)
-    faster = sum(weight * miss.throughput for weight, (_, miss) in zip(weights, known, strict=True)) / total
-    slower = sum(weight * miss.latency for weight, (_, miss) in zip(weights, known, strict=True)) / total
-    doubt = error * math.sqrt(0.5 / total)
-    figures = ((predicted(forecast, slo.axis), slo.seconds) for slo in objective.slos)
-    over = max((figure * math.exp(-2 * doubt) / limit for figure, limit in figures if figure), default=0)
-    if over > 1:
-        return 1e-6 / over
-    best = choose(study, study.feasible) or study.measured[0]
-    speed = forecast.long_job_tokens_per_s * math.exp(faster + doubt) / best.result.throughput
-    quickness = study.latency(best.result) / (model.latency(forecast) * math.exp(slower - doubt))
-    by_goal = {"throughput": speed * quickness**_LATENCY_WEIGHT, "latency": quickness, "knee": speed * quickness}
-    return float(by_goal[objective.goal])
+def _trials(study: Study, command: ServeCommand) -> list[Measurement]:
+    """A window that fell behind shows only the start of a backlog, so its latency is no long job's."""
+    own = family(command)
+    kin = (trial for trial in study.measured if family(trial.command) == own)
+    return [trial for trial in kin if not (trial.result.window and trial.result.metrics.kept_up is False)]
 
 
-def _doublings(first: Place, second: Place) -> float:
-    def position(limits: Limits, load: Load) -> list[float]:
-        chunk = limits.long_prefill_token_threshold or limits.max_num_batched_tokens
-        sizes = limits.max_num_seqs, limits.max_num_batched_tokens**0.5, chunk**0.5, load.level
-        return [math.log2(size) for size in sizes]
+def _probed(study: Study, command: ServeCommand) -> list[LaunchRecord]:
+    """The first launch, and each later one that has shown a larger batch."""
+    own, largest, launches = family(command), 0, []
+    for launch in study.launches:
+        batch = max((probe.sequences for probe in launch.probes), default=0)
+        if batch > largest and family(launch.command) == own:
+            largest = batch
+            launches.append(launch)
+    return launches
 
-    return math.dist(position(*first), position(*second))
+
+def _weights(study: Study) -> Floats:
+    """Of the logarithms of throughput and latency."""
+    weights = {"throughput": (1, -_LATENCY_WEIGHT), "latency": (0, -1), "knee": (1, -1)}
+    return np.array(weights[study.spec.objective.goal], float)
+
+
+def _figures(study: Study, model: EngineModel, place: Place) -> Floats:
+    """The logarithms of throughput, latency and each limit's figure."""
+    forecast = model.forecast(*place)
+    limited = (predicted(forecast, slo.axis) or math.nan for slo in study.spec.objective.slos)
+    return np.log([forecast.long_job_tokens_per_s, model.latency(forecast), *limited])
+
+
+def _measured(study: Study, trial: Measurement) -> Floats:
+    limited = (trial.result.figure(slo.axis) or math.nan for slo in study.spec.objective.slos)
+    return np.log([trial.result.throughput, study.latency(trial.result), *limited])
+
+
+def _position(place: Place, forecast: Forecast) -> Floats:
+    """In doublings of what the engine would reach, so that a limit which never binds makes no difference."""
+    limits, load = place
+    chunk = min(limits.long_prefill_token_threshold or math.inf, forecast.largest_step)
+    cache = limits.kv_tokens if limits.kv_tokens and forecast.peak_kv_use > 0.9 else None
+    sizes = forecast.peak_running, forecast.largest_step, chunk, load.level, cache or 1
+    # Requests that only queue change little. The last only tells apart places that the cache limits differently.
+    return np.log2(sizes) * (1, 0.25, 0.25, 0.1 if load.kind == "concurrency" else 1, 1e-3)
+
+
+def _corrected(known: Floats, misses: Floats, unknown: Floats, anchor: Floats | None) -> tuple[Floats, Floats]:
+    """A Gaussian process over the misses: their likely size at the unknown places, and its standard deviation."""
+
+    def alike(first: Floats, second: Floats) -> Floats:
+        distances = ((first[:, None] - second[None]) ** 2).sum(axis=2)
+        return np.asarray(_SHARED + np.exp(-distances / (2 * _REACH**2)))
+
+    first_doubts = np.array([_FIRST_DOUBT, *[_FIRST_LATENCY_DOUBT] * (misses.shape[1] - 1)])
+    scatter = ((misses - misses.mean(axis=0)) ** 2).sum(axis=0) if len(misses) else 0
+    sizes = np.sqrt((first_doubts**2 + scatter) / max(len(misses), 1))
+    inverse, links = np.linalg.inv(alike(known, known) + _NOISE * np.eye(len(known))), alike(unknown, known)
+    variance, differences = np.ones(len(unknown)) + (_SHARED if len(known) else 0), links
+    if anchor is not None:
+        variance = 2 * (1 + _SHARED - alike(unknown, anchor[None])[:, 0])
+        differences = links - alike(anchor[None], known)
+    variance = variance - ((differences @ inverse) * differences).sum(axis=1)
+    return links @ inverse @ misses, np.sqrt(variance.clip(0))[:, None] * sizes

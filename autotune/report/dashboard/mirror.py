@@ -17,7 +17,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.command import UNSET, Settings, Value, same
 from autotune.planner.search.optuna_trials import DIRECTIONS, frozen, quiet
-from autotune.report.text.lines import result_line
+from autotune.report.text.lines import axis_name, result_line
 from autotune.report.text.verdict import explain
 from autotune.store.store import Store
 
@@ -37,7 +37,7 @@ class Mirror:
     def update(self, study: Study) -> None:
         """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
         objective = study.spec.objective
-        terms = [objective.latency, *objective.slos, f"a memory floor of {study.spec.floor:,} bytes"]
+        terms = [axis_name(study), *objective.slos, f"a memory floor of {study.spec.floor:,} bytes"]
         terms += [f"a drift of {objective.max_drift:g}"] if study.spec.allow_lossy else []
         terms += ["the throughput of a long job"] if study.spec.estimator != "format 1" else []
         judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * study.spec.live_set_aside]))
@@ -50,7 +50,7 @@ class Mirror:
                 optuna.delete_study(study_name=copy.study_name, storage=self._storage)
                 self._storage = self._store.database.optuna_storage()
                 copy, copied = self._open(), 0
-                copy.set_metric_names(["throughput (output tokens/s)", f"latency ({objective.latency}, s)"])
+                copy.set_metric_names(["throughput (output tokens/s)", f"latency ({axis_name(study)}, s)"])
                 copy.set_user_attr(_JUDGED_BY, judged_by)
             for trial in study.trials[copied:]:
                 self._add(copy, study, trial, notes.get(trial.number, ""))

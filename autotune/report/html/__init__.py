@@ -13,7 +13,8 @@ from autotune.report.bottleneck import bottleneck
 from autotune.report.html import figures, tables
 from autotune.report.html.effects import Effects
 from autotune.report.summary import choices
-from autotune.report.text.lines import point, settings_of
+from autotune.report.text.caveats import each_trial, too_few
+from autotune.report.text.lines import axis_name, point, settings_of
 from autotune.report.text.verdict import explain
 from autotune.store.store import Store
 from autotune.units import count, format_duration, format_size
@@ -54,7 +55,9 @@ def _context(study: Study) -> Context:
         "verdict": verdict,
         "words": explain(study),
         "points": _points(study, verdict) if verdict else [],
-        "thin": study.spec.objective.thin(len(study.work.slots)) if study.work else [],
+        "thin": too_few(study, [focus.result] if focus else []),
+        "latency": axis_name(study, in_words=True),
+        "each_trial": study.work and each_trial(study.work),
         "live": sum(trial.live for trial in study.measured),
         "front": tables.trials(study, front(study), names, focus),
         "rounds": tables.rounds(study, figures.rounds_of(study, verdict) if verdict else []),
@@ -76,7 +79,7 @@ def _points(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
     ours, theirs = described(verdict.winner, *point(study, verdict.figures)), [""] * 3
     if baseline and verdict.against and baseline is not verdict.winner:
         theirs = described(baseline, *point(study, verdict.against))
-    return list(zip(("Throughput", study.spec.objective.latency.words, "Load"), ours, theirs, strict=True))
+    return list(zip(("Throughput", axis_name(study, in_words=True), "Load"), ours, theirs, strict=True))
 
 
 def _around(study: Study, verdict: Verdict | None, focus: Measurement, role: str) -> Context:

@@ -12,7 +12,7 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.report.html.effects import Effect, Effects
-from autotune.report.text.lines import point, result_line
+from autotune.report.text.lines import axis_name, point, result_line
 from autotune.units import GIB, format_size
 from autotune.verdict.front import front
 from autotune.verdict.judge import Verdict
@@ -146,7 +146,7 @@ def by_value(effects: Effects, effect: Effect) -> Json:
         "ticktext": [_text(values[place], 14) for place in places],
         "range": [-0.5, len(values) - 0.5],
     }
-    title = "Output tokens/s" if effects.metric == "throughput" else f"{study.spec.objective.latency} (s)"
+    title = "Output tokens/s" if effects.metric == "throughput" else f"{axis_name(study)} (s)"
     return _figure(traces, x_axis, _axis(title), legend=False)
 
 
@@ -244,7 +244,7 @@ def _axis(title: str, values: Sequence[float] = ()) -> Json:
 
 
 def _latency_title(study: Study) -> str:
-    return f"{study.spec.objective.latency.words} (s)"
+    return f"{axis_name(study, in_words=True)} (s)"
 
 
 def _ring(symbol: str, color: str, size: int) -> Json:

@@ -9,7 +9,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
 from autotune.report.html.effects import Effect, Effects
-from autotune.report.text.lines import drift_marks, marks, settings_of
+from autotune.report.text.lines import axis_name, drift_marks, marks, settings_of
 from autotune.units import count, format_duration
 
 _LISTED = 12
@@ -29,7 +29,12 @@ def trials(
     objective = study.spec.objective
     axes = list(dict.fromkeys([objective.latency, *(limit.axis for limit in objective.slos)]))
     per_gpu = any(gpus_used(trial.command) > 1 for trial in shown)
-    figures = ["Tokens/s", *["Per GPU"] * per_gpu, *["Goodput"] * bool(objective.slos), *map(str, axes)]
+    figures = [
+        "Tokens/s",
+        *["Per GPU"] * per_gpu,
+        *["Goodput"] * bool(objective.slos),
+        *(axis_name(study, axis) for axis in axes),
+    ]
     rows = []
     for trial in shown:
         cells = [""] * len(figures)
@@ -80,7 +85,7 @@ def effects(judged: Effects, found: Sequence[Effect], noise: float) -> Table:
             reading = f"Only in some pairs (up to {effect.widest:.0%})"
         changes = (f"{ratio - 1:+,.{0 if abs(ratio - 1) > 0.1 else 1}%}" for ratio in (pair.throughput, pair.latency))
         rows.append([effect.name, reading, f"{pair.worse} → {pair.better}", *changes, str(pair.pairs)])
-    numbers = [(heading, "number") for heading in ("Throughput", str(judged.study.spec.objective.latency), "Pairs")]
+    numbers = [(heading, "number") for heading in ("Throughput", axis_name(judged.study), "Pairs")]
     texts = [(f"Finding, for {judged.metric}", "text"), ("Largest change", "code")]
     return Table([("Flag or load", "code"), *texts, *numbers], rows)
 

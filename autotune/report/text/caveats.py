@@ -1,14 +1,17 @@
 """What a user should know before trusting a recommendation."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Measurement
+from autotune.core.outcome import Result
 from autotune.core.study import Study
+from autotune.core.work import Work
 from autotune.engine.command import ServeCommand
 from autotune.engine.rules import lossy_changes, speculates
 from autotune.report.text.lines import result_marks
+from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.exclusions import weakness
 from autotune.verdict.judge import Verdict
@@ -87,10 +90,40 @@ def _new_warnings(study: Study, command: ServeCommand) -> list[str]:
     ]
 
 
+def each_trial(work: Work) -> str:
+    requests = count(len(work.slots), "request")
+    if not work.window_s:
+        return requests
+    return f"A window of about {format_duration(work.window_s)} in the steady state, which stands for {requests}"
+
+
+def too_few(study: Study, results: Sequence[Result]) -> list[str]:
+    """Warnings about percentiles that the requests of these results, or else of a trial, cannot pin down."""
+    objective, windows = study.spec.objective, [each.window for each in results if each.window]
+    found = objective.thin(len(study.work.slots) * max(1, len(results))) if study.work else []
+    seen = sum(window.first_tokens for window in windows)
+    return found or [
+        f"{axis} rests on {count(seen, 'first token')}, where a stable figure needs {axis.requests_needed:,}. "
+        "--requests measures whole passes instead of windows."
+        for axis in dict.fromkeys([objective.latency, *(slo.axis for slo in objective.slos)])
+        if windows and axis.measure == "ttft" and seen < axis.requests_needed
+    ]
+
+
+def _projections(study: Study, verdict: Verdict) -> list[str]:
+    """A limit is a promise, so the user must know where it was held to a projection."""
+    return [
+        f"The limit {slo} was checked against a projection from the measured pace, since windows do not wait for "
+        "whole answers. --requests measures whole passes."
+        for slo in study.spec.objective.slos
+        if any(each.projects(slo.axis) for each in verdict.figures)
+    ]
+
+
 def _about_work(study: Study, verdict: Verdict) -> list[str]:
     if not (work := study.work):
         return []
-    found = study.spec.objective.thin(len(work.slots) * len(verdict.figures))
+    found = too_few(study, verdict.figures) + _projections(study, verdict)
     needed = max(slot.prompt_tokens for slot in work.longest) + study.spec.workload.longest_answer
     starved = any(each.engine and each.engine.preemptions for each in verdict.figures)
     if (context := work.sampling.context) and starved and 4 * needed < context:

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from autotune.core.gain import Gain
 from autotune.core.measurement import Measurement
-from autotune.core.objective import Metric
+from autotune.core.objective import Axis, Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.engine.command import describe_settings
@@ -24,7 +24,15 @@ def point(study: Study, results: Sequence[Result]) -> tuple[float, float]:
 
 def figures(study: Study, results: Sequence[Result]) -> str:
     speed, latency = point(study, results)
-    return f"{speed:,.1f} tokens/s, {study.spec.objective.latency} {format_duration(latency)}"
+    axis = study.spec.objective.latency
+    projected = "projected " * any(each.projects(axis) for each in results)
+    return f"{speed:,.1f} tokens/s, {projected}{axis} {format_duration(latency)}"
+
+
+def axis_name(study: Study, axis: Axis | None = None, in_words: bool = False) -> str:
+    """By default the front's latency."""
+    axis = axis or study.spec.objective.latency
+    return "projected " * study.projects(axis) + (axis.words if in_words else str(axis))
 
 
 def result_line(study: Study, measurement: Measurement) -> str:
@@ -66,7 +74,7 @@ def result_marks(result: Result) -> list[str]:
 
 
 def metric_name(study: Study, metric: Metric) -> str:
-    return "throughput" if metric == "throughput" else study.spec.objective.latency.words
+    return "throughput" if metric == "throughput" else axis_name(study, in_words=True)
 
 
 def percent(ratio: float, metric: Metric) -> str:

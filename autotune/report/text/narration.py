@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from autotune.core.measurement import Measurement
+from autotune.core.objective import NEAR_BEST
 from autotune.core.study import Study
 from autotune.planner.confirmation import under_way
 from autotune.planner.search.convergence import settings_to_go
 from autotune.report.text import plan
-from autotune.report.text.caveats import SALT_WARNING
+from autotune.report.text.caveats import SALT_WARNING, too_few
 from autotune.report.text.lines import metric_name, percent, settings_of
 from autotune.tuner.listener import Listener, Opening
 from autotune.units import format_duration
@@ -84,25 +85,36 @@ class Narrator(Listener, ABC):
             self._copy(study, self._opening)
 
     def _show_leader(self, study: Study, opening: Opening) -> None:
-        """When the latest trial has taken the lead."""
+        """When the lead has changed."""
         verdict, latest = judge(study), study.trials[-1]
-        if not verdict or verdict.confirmation or verdict.answer != "use" or verdict.winner.number != latest.number:
+        if not verdict or verdict.confirmation or verdict.answer == "no answer yet":
             return
-        gain, left_s = verdict.decision.gain, opening.planner.budget(study).remaining_s()
-        lead = f", with {metric_name(study, verdict.metric)} {percent(gain.ratio, verdict.metric)}" if gain else ""
-        left = f" About {format_duration(left_s)} to go." if left_s else ""
-        self.note(f"  That is the best so far{lead}, unconfirmed.{left}")
+        if verdict.answer == "keep":
+            standing = f"Your own command is the best so far, at {study.load_of(verdict.winner.load)}"
+        elif verdict.winner.number == latest.number:
+            gain, name = verdict.decision.gain, metric_name(study, verdict.metric)
+            standing = "That is the best so far" + (
+                f", with {name} {percent(gain.ratio, verdict.metric)}" if gain else ""
+            )
+        else:
+            return
+        if verdict.answer == "use" or standing not in self._told:
+            self._told.add(standing)
+            left_s = opening.planner.budget(study).remaining_s()
+            self.note(f"  {standing}, unconfirmed." + (f" About {format_duration(left_s)} to go." if left_s else ""))
 
     def _announce(self, study: Study) -> None:
         if study.work and untried(study) and not settings_to_go(study, study.work.space):
             self._once("The search has converged: its last settings gained nothing for the goal.")
+        if (outlook := study.confirmations[-1].outlook) and outlook < 1 + 2 * NEAR_BEST:
+            self._once("The search ends here: no untried batch limit or load promises enough for its time.")
         finalist = study.trials[study.confirmations[-1].finalist]
         self.note(f"Confirming trial {finalist.number}: {settings_of(study, finalist)}.")
 
     def _show_work(self, study: Study, opening: Opening) -> None:
         assert study.work
         self.plan("Every trial does this work", plan.detail(study, study.work, opening.planner))
-        for warning in (*study.work.warnings, *study.spec.objective.thin(len(study.work.slots))):
+        for warning in (*study.work.warnings, *too_few(study, [])):
             self.warn(warning)
 
     def _remark(self, study: Study, opening: Opening) -> None:

@@ -1,7 +1,6 @@
 """The plan that a user sees: once before the first launch, and again when that has fixed the work."""
 
 import math
-from statistics import fmean
 
 from autotune.core.study import Study
 from autotune.core.work import Work
@@ -12,6 +11,7 @@ from autotune.planner.budget import Budget
 from autotune.planner.planner import Planner
 from autotune.planner.site import is_live
 from autotune.replay.calls import DEFAULT_MAX_TOKENS
+from autotune.report.text.caveats import each_trial
 from autotune.tuner.listener import Opening
 from autotune.units import count, format_duration, format_size
 
@@ -65,14 +65,14 @@ def outline(study: Study, opening: Opening) -> Rows:
 
 def detail(study: Study, work: Work, planner: Planner) -> Rows:
     spec, budget, live = study.spec, planner.budget(study), is_live(study, planner.site)
-    prompts = fmean(slot.prompt_tokens for slot in work.slots)
+    each = "" if work.window_s else " a trial"
     cache = f"; the KV cache holds {work.kv_tokens:,} tokens" if work.kv_tokens else ""
     more = " (two for a large gain, more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
     rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst"
     if not spec.rounds:
         rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
     elif not budget.rounds:
-        needed_s = budget.costs.confirmation_s(study, spec.rounds)
+        needed_s = budget.confirmation_s(spec.rounds)
         rounds = (
             f"{count(spec.rounds, 'round')} would take about {format_duration(needed_s)}, which the "
             "budget cannot hold beside the search, so the verdict will be unconfirmed; "
@@ -81,11 +81,9 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
     return [
         ("Search", f"{'; '.join(describe_space(work.space))} ({size(work.space):,} settings)"),
         *(("Left out", text) for text in work.left_out),
-        ("Loads", _loads(study, work.loads)),
-        (
-            "Requests",
-            f"{len(work.slots):,} a trial, with prompts of {prompts:,.0f} tokens on average{cache}",
-        ),
+        ("Loads", _ladder(study, work) if work.ladder else _loads(study, work.loads)),
+        *([("Trial", f"{each_trial(work).lower()}; end-to-end times are projected")] if work.window_s else []),
+        ("Requests", f"{len(work.slots):,}{each}, with prompts of {work.means.prompt:,.0f} tokens on average{cache}"),
         ("Answers", work.lengths),
         ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
         ("Confirm", rounds),
@@ -102,6 +100,12 @@ def _guard(study: Study, accountant: Accountant) -> str:
 
 def _loads(study: Study, loads: tuple[float, ...]) -> str:
     return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(study.load_of(top)) for top in loads[-1:])])
+
+
+def _ladder(study: Study, work: Work) -> str:
+    if study.spec.load_kind == "speed":
+        return "the recorded speed, then doublings of it while the best settings keep up"
+    return f"searched from {work.loads[0]:g} to {study.load_of(work.loads[-1])}"
 
 
 def enough_budget(budget: Budget) -> str:

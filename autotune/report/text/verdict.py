@@ -11,6 +11,7 @@ from autotune.core.objective import NEAR_BEST, Metric
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.rules import gpus_used
+from autotune.planner.contest import open_contest
 from autotune.planner.costs import Costs
 from autotune.report.text.caveats import caveats, changes_speculation, failed_checks
 from autotune.report.text.client import client_advice, job_seconds
@@ -18,9 +19,9 @@ from autotune.report.text.lines import change, figures, metric_name, percent, po
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.exclusions import known_drifts
-from autotune.verdict.front import eligible, nearest_miss
+from autotune.verdict.front import choose, eligible, nearest_miss
 from autotune.verdict.judge import Verdict, judge, live_misled
-from autotune.verdict.standing import decided, has_answer, standing, untried
+from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing, untried
 
 # A single trial that is this far ahead is worth a word.
 _HELPS = 1.1
@@ -124,9 +125,8 @@ def _what_is_missing(study: Study) -> list[str]:
         why, how = f"The study ended after {format_duration(study.spent_s)} of its budget", " with a larger --budget"
     load = study.fixed_load or max(study.loads)
     seconds = costs.job_s(study, Attempt(command=spec.baseline, load=load), launch=True)
-    confirming = (
-        f", and confirming it {format_duration(costs.confirmation_s(study, spec.rounds))}" if spec.rounds else ""
-    )
+    confirming_s = open_contest(study, costs).seconds(study, costs, spec.rounds)
+    confirming = f", and confirming it {format_duration(confirming_s)}" if spec.rounds else ""
     return [
         f"{why}, with {count(left, 'setting')} untried{f' and {len(tried):,} that did not run' if tried else ''}.",
         f"Measuring another setting takes about {format_duration(seconds)}{confirming}. "
@@ -150,6 +150,11 @@ def _evidence(study: Study, verdict: Verdict) -> list[str]:
         ][-1:]
     if verdict.answer == "keep":
         lines.append(_ruled_out(study, metric))
+    if terms and (outlook := terms.outlook) and untried(study):
+        lines.append(
+            f"Predicted, from the engine model and the trials: no untried batch limit or load would gain more than "
+            f"{max(outlook - 1, 0.01):.0%} further."
+        )
     if decision.throughput:
         lines.append(f"Throughput: {change(decision.throughput, 'throughput')}.")
     if decision.from_flags and decision.from_load and decision.finding in ("gain", "load"):
@@ -167,7 +172,11 @@ def _ruled_out(study: Study, metric: Metric) -> str:
     tried = f"Tried: {count(len(ran), 'other setting')}{f', and {left:,} not' if (left := untried(study)) else ''}."
     gains = (decision.from_flags or decision.gain for terms, decision in standing(study) if terms.metric == metric)
     if not (highs := [gain.high for gain in gains if gain and gain.high]):
-        return tried
+        others, own = [trial for trial in contenders(study) if not trial.baseline], baseline_point(study)
+        if not (best := choose(study, others)) or not own:
+            return tried
+        shown = percent(ratio(best.result, own.result, metric, study.spec.objective.latency), metric)
+        return f"{tried} The best of them showed {metric_name(study, metric)} {shown} in one trial."
     limit = f"anything beyond {percent(max(highs), metric)}" if max(highs) > 1 else "any gain"
     return f"{tried} For the best of them, {limit} is ruled out."
 

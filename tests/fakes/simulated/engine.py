@@ -12,21 +12,19 @@ from autotune.core.outcome import Failure
 from autotune.engine.live import CHUNK, SEQS, TOKENS, limits_for
 from autotune.engine.logs import Facts
 from autotune.replay.calls import Slot
-from autotune.replay.client import Pass
 from autotune.replay.load import schedule
-from autotune.replay.metrics import Timing, summarise
+from autotune.replay.metrics import Timing
 from autotune.replay.throughput import Timeline
-from autotune.replay.watch import EngineUse
 from autotune.runner.aborted import Aborted
-from autotune.runner.launch import Status
-from autotune.runner.passes import conclude, why_stop
+from autotune.runner.launch import Launch, Status
+from autotune.runner.passes import conclude
 from autotune.units import GIB
+from simulated.looks import LOOKS_A_PASS, Whole
 from simulated.scheduler import Batching, play
 
 AVAILABLE, LOWEST = 100 * GIB, 30 * GIB
 # Smaller passes only warm the engine up.
 SMALLEST_PASS = 5
-LOOKS_A_PASS = 8
 CONTEXT = 16384
 
 
@@ -127,7 +125,9 @@ class SimulatedLaunch:
             raise Aborted(replace(world.mishap.at_start, at_start=True))
         if engine.capacity(command) < CONTEXT:
             raise Aborted(Failure("failed", "settings", "The KV cache cannot hold one request.", at_start=True))
-        facts = Facts(engine.capacity(command), warnings=world.mishap.warnings)
+        # A real log accounts for most of what only the first launch does.
+        once_s = 0.8 * (seconds - engine.warm_s)
+        facts = Facts(engine.capacity(command), warnings=world.mishap.warnings, once_s=once_s)
         limits = engine.limits(command) if self._order.live else None
         self.status = Status(seconds, facts, limits, ((seconds, LOWEST),), LOWEST, alive=True)
 
@@ -144,41 +144,45 @@ class SimulatedLaunch:
         assert command.key == self._order.command.key or limits_for(command, self._order.command, self.status.limits)
         self._acting_as = command
 
-    def measure(self, calls, load, limit_s=None, stop=None):
+    measure = Launch.measure
+
+    def replay(self, calls, load, limit_s=None, stop=None, enough=None, wave=0):
         world, engine, chance = self._world, self._engine, self._world.chance
-        mishap = self._mishap(calls) if len(calls) >= SMALLEST_PASS else Mishap()
+        is_work = len(calls) >= SMALLEST_PASS and calls[0].slot.index >= 0
+        mishap = self._mishap(calls) if is_work else Mishap()
         if mishap.in_pass:
             raise Aborted(mishap.in_pass)
         slowness = self._noise * mishap.slowness * engine.slowness(self._acting_as) * world.drift()
-        lengths = [(call.slot.prompt_tokens, call.body["max_tokens"]) for call in calls]
+        lengths = [(call.slot.prompt_tokens, world.answer(call)) for call in calls]
         if cached := engine.ignores_salt and self._passes > (0 if len(calls) < SMALLEST_PASS else 3):
             lengths = [(1, answer) for _, answer in lengths]
         self._passes += 1
         dropped = set(chance.sample(range(len(calls)), mishap.drops))
         lengths = [(1, 1) if at in dropped else each for at, each in enumerate(lengths)]
-        dues = schedule([call.slot.arrival for call in calls], load)
+        dues = schedule([call.slot.arrival for call in calls[wave:]], load)
         batching = engine.batching(self._acting_as, self._order.command)
+        if wave:
+            begins = engine.run(lengths[:wave], None, wave, batching, slowness)[0].first_token.max()
+            dues = [0] * wave + [begins + due for due in dues]
         timeline, played = engine.run(lengths, dues, None if dues else int(load.level), batching, slowness)
-        if mishap.pause_s:
-            timeline = _paused(timeline, chance.uniform(0, timeline.times[-1]), mishap.pause_s)
+        # A window is cut off long before its last request, so its pause must come early to be in it at all.
+        moment = chance.uniform(0, timeline.times[-1] / (8 if enough else 1)) if mishap.pause_s else 0
+        timeline = _paused(timeline, moment, mishap.pause_s)
         timings = [
             Timing(call.slot.line, sent, 0, None, last - sent, 0, 0, "the connection was closed")
             if at in dropped
             else Timing(call.slot.line, sent, 0, first - sent, last - sent, call.slot.prompt_tokens, lengths[at][1])
             for at, (call, sent, first, last) in enumerate(zip(calls, *_moments(timeline), strict=True))
         ]
-        seconds, stopped = _ending(timings, limit_s, stop)
+        whole = Whole(timings, timeline, np.array(played.states, float), bool(dues))
+        seconds, stopped = whole.ending(limit_s, stop, enough)
         self._spend(seconds)
-        if seconds < timeline.times[-1] - 1e-9:
-            timings, timeline = _cut_off(timings, timeline, seconds)
-        metrics = summarise(timings, steady=None, scheduled=bool(dues), peak_in_flight=played.peak_in_flight, cpu_s=0)
-        faults = [("dropped", each) for each in timings if each.error]
-        outcome = conclude(Pass(tuple(timings), metrics, timeline), faults, calls, load, stopped)
-        waiting = played.peak_in_flight - played.peak_running
-        use = EngineUse(played.peak_use, played.peak_running, waiting, played.preemptions, float(cached), 0, 0)
+        done = whole.until(seconds)
+        outcome = conclude(done, [("dropped", each) for each in done.timings if each.error], calls, load, stopped)
         result = outcome.partial if isinstance(outcome, Failure) else outcome
+        use = whole.engine_use(seconds, float(cached))
         result = replace(result, engine=use, lowest_memory=mishap.lowest_memory, paused_s=mishap.pause_s)
-        return replace(outcome, partial=result) if isinstance(outcome, Failure) else result
+        return replace(outcome, partial=result) if isinstance(outcome, Failure) else result, done
 
     def _mishap(self, calls):
         engine, chance, wanted = self._engine, self._world.chance, self._world.mishap
@@ -199,10 +203,15 @@ class SimulatedLaunch:
 class World:
     """What outlasts a launch and a run."""
 
-    def __init__(self, engine, seed):
-        self.engine, self.chance = engine, random.Random(seed)
+    def __init__(self, engine, seed, answers=()):
+        """`answers` has each request's length, for a workload that does not say."""
+        self.engine, self.chance, self._answers = engine, random.Random(seed), answers
         self.now, self.is_warm, self.mishap = 0.0, False, Mishap()
         self._phase, self._period_s = self.chance.uniform(0, math.tau), self.chance.uniform(1, 6) * 3600
+
+    def answer(self, call):
+        bound = call.body["max_tokens"]
+        return bound if call.exact else min(bound, self._answers[call.slot.index])
 
     def drift(self):
         return math.exp(self.engine.drift * math.sin(self._phase + math.tau * self.now / self._period_s))
@@ -215,30 +224,3 @@ def _moments(timeline):
 def _paused(timeline, moment, seconds):
     moments = timeline.sent, timeline.first_token, timeline.last_token, timeline.times
     return Timeline(*(each + seconds * (each > moment) for each in moments), timeline.tokens)
-
-
-def _ending(timings, limit_s, stop):
-    """When the pass ends, and why if the stop rule ends it."""
-    whole_s = max(each.due + each.e2e for each in timings)
-    for look in range(1, LOOKS_A_PASS) if stop else ():
-        now = whole_s * look / LOOKS_A_PASS
-        if reason := why_stop(stop, [each for each in timings if each.due + each.e2e <= now], len(timings)):
-            return now, reason
-    return min(whole_s, limit_s or whole_s), None
-
-
-def _cut_off(timings, timeline, now):
-    def so_far(timing):
-        if timing.due + timing.e2e <= now:
-            return timing
-        began = timing.ttft is not None and timing.due + timing.ttft < now
-        share = (now - timing.due - timing.ttft) / (timing.e2e - timing.ttft) if began else 0
-        tokens = math.ceil(share * timing.output_tokens)
-        return replace(
-            timing, ttft=timing.ttft if began else None, e2e=now - timing.due, output_tokens=tokens, cut_off=True
-        )
-
-    timings = [so_far(each) for each in timings if each.due < now]
-    begun, past = timeline.first_token < now, timeline.times <= now
-    moments = timeline.sent[begun], timeline.first_token[begun], np.minimum(timeline.last_token[begun], now)
-    return timings, Timeline(*moments, timeline.times[past], timeline.tokens[past]) if begun.any() else None

@@ -87,13 +87,14 @@ class Simulation:
     """One study of a scenario, over as many runs as the caller likes. `mishaps` takes each job's attempt."""
 
     def __init__(self, scenario, seed=0, mishaps=lambda attempt: None):
-        self.scenario, self.mishaps, self.world = scenario, mishaps, World(scenario.engine, seed)
+        self.scenario, self.mishaps = scenario, mishaps
+        self.world = World(scenario.engine, seed, [row["output_tokens"] for row in scenario.traffic.rows()])
         self._spec = replace(scenario.spec(), seed=seed)
         self.study, self.steps = None, 0
 
-    def run(self, *, kill_after=None, retry=False, confirm_only=False, **changes):
-        """`kill_after` counts what is stored. `changes` are to the spec, and hold for later runs too."""
-        self._spec, self._steps_left = replace(self._spec, **changes), kill_after
+    def run(self, *, kill_after=None, retry=False, confirm_only=False, watch=lambda study: None, **changes):
+        """`kill_after` counts what is stored, and `watch` sees it. `changes` are to the spec, for later runs too."""
+        self._spec, self._steps_left, self._watch = replace(self._spec, **changes), kill_after, watch
         scenario, world, machine = self.scenario, self.world, described_machine(self.scenario.machine)
         if study := self.study:
             worker = Worker()
@@ -128,4 +129,5 @@ class Simulation:
             raise Killed
         self._steps_left = self._steps_left and self._steps_left - 1
         self.study, self.steps = study.with_entries(entries), self.steps + 1
+        self._watch(self.study)
         return self.study

@@ -19,6 +19,7 @@ from autotune.core.objective import Objective
 from autotune.core.spec import Spec, WorkloadFacts
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.space import every_setting
 from autotune.units import GIB
 from autotune.workload import ReadOptions, read_workload
 from simulated.engine import CONTEXT, Engine
@@ -36,8 +37,14 @@ class Traffic:
     per_second: float | None = None
     rare_answer: int | None = None
     """The length of one answer in 128."""
+    tells_answers: bool = True
+    """Whether its file has their lengths."""
 
+    @cache  # noqa: B019
     def rows(self):
+        return list(self._rows())
+
+    def _rows(self):
         chance, clock = random.Random(0), 0
         for number in range(self.requests):
             prompt = min(10_000, math.ceil(self.prompt * chance.lognormvariate(0, self.prompt_spread)))
@@ -51,7 +58,9 @@ class Traffic:
 def _workload(traffic):
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name, "work.jsonl")
-    path.write_text("".join(json.dumps(row) + "\n" for row in traffic.rows()))
+    texts = ({"prompt": f"{at:04}" + " abc" * row["input_tokens"]} for at, row in enumerate(traffic.rows()))
+    rows = traffic.rows() if traffic.tells_answers else texts
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return read_workload(path, ReadOptions()), folder
 
 
@@ -89,7 +98,7 @@ class Scenario:
             self.workload.timed,
             ServeCommand("model").with_settings(self.baseline),
         )
-        longest = int(workload.output_tokens.max())
+        longest = max(0, int(workload.output_tokens.max()))
         spec = Spec(
             given=command,
             baseline=command,
@@ -134,9 +143,20 @@ class Scenario:
         truth = self.truth(command, load)
         return truth.feasible * (1 / truth.latency if self.spec().objective.goal == "latency" else truth.throughput)
 
+    def grid_s(self, study, requests=None):
+        """A launch and a pass for each setting of the study's space: of the whole workload, or of `requests`."""
+        rows, seconds = self.traffic.rows(), 0
+        for settings in every_setting(study.work.space):
+            command = study.command_for(settings)
+            if self.engine.capacity(command) >= CONTEXT:
+                truth = self.truth(command, 1 if self.traffic.per_second else settings[SEQS])
+                seconds += sum(row["output_tokens"] for row in rows[:requests]) / truth.throughput
+            seconds += self.engine.warm_s
+        return seconds
+
     def best_merit(self):
         """Over a wide grid of batch limits and loads, whatever a study searched."""
-        sizes, baseline = [2**power for power in range(1, 10)], self.spec().baseline
+        sizes, baseline = [size << power for power in range(9) for size in (2, 3)][:-1], self.spec().baseline
         return max(
             self.merit(baseline.with_settings({SEQS: seqs, TOKENS: tokens}), 1 if self.traffic.per_second else seqs)
             for seqs in sizes
@@ -205,7 +225,21 @@ CLIFF = Scenario(
     Engine(step_s=0.004, token_s=1e-4, decode_s=1e-3, crowding=lambda decodes: 1.6 if decodes > 32 else 1, **NOISE),
     Traffic(2000, 200, 200),
 )
-SCENARIOS = (SPARK, CHAT, CONSUMER, FLAT, CLIFF)
+SCENARIOS = (
+    SPARK,
+    SPARK.but(name="spark-poor", baseline={SEQS: 8}),
+    SPARK.but(name="spark-texts", traffic=replace(SPARK.traffic, tells_answers=False), options={"max_tokens": 6000}),
+    SPARK.but(
+        name="spark-timed",
+        traffic=Traffic(2000, 2500, 600, per_second=0.08),
+        baseline={SEQS: 8},
+        slo=("ttft.p50<=30s",),
+    ),
+    CHAT,
+    CONSUMER,
+    FLAT,
+    CLIFF,
+)
 
 # For what needs many studies: one load, and one flag whose true worth the caller sets.
 FLAG = "block-size"

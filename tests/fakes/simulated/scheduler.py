@@ -39,16 +39,14 @@ class Played:
     sequences: list
     times: list
     tokens: list
-    peak_running: int = 0
-    peak_in_flight: int = 0
-    peak_use: float = 0
-    preemptions: int = 0
+    states: list
+    """At each of the times: the steps so far, the running requests, those in flight, the cache's use, preemptions."""
 
 
 def play(lengths, dues, in_flight, batching, step_s):
     """`lengths` has a prompt and an answer for each request. `step_s(decodes, context, prefill)` times a step."""
     sequences = [Sequence(number, prompt, answer, to_read=prompt) for number, (prompt, answer) in enumerate(lengths)]
-    played = Played(sequences, [0.0], [0])
+    played, preemptions = Played(sequences, [0.0], [0], [(0, 0, 0, 0, 0)]), 0
     unsent, waiting, reading, decoding = deque(sequences), deque(), deque(), []
     now, step, made, used, context = 0.0, 0, 0, 0, 0
     while unsent or waiting or reading or decoding:
@@ -59,7 +57,6 @@ def play(lengths, dues, in_flight, batching, step_s):
             unsent[0].sent = dues[unsent[0].number] if dues else now
             waiting.append(unsent.popleft())
             present += 1
-        played.peak_in_flight = max(played.peak_in_flight, present)
 
         while used > batching.kv_tokens and len(decoding) > 1:
             victim = max(decoding, key=lambda entry: entry[1])
@@ -71,7 +68,7 @@ def play(lengths, dues, in_flight, batching, step_s):
             sequence.made += grown
             sequence.to_read = sequence.prompt + sequence.made
             waiting.appendleft(sequence)
-            played.preemptions += 1
+            preemptions += 1
 
         budget = batching.tokens - len(decoding)
         unread = sum(sequence.to_read for sequence in reading)
@@ -94,8 +91,9 @@ def play(lengths, dues, in_flight, batching, step_s):
         now += steps * step_s(len(decoding), context + len(decoding) * (steps - 1) / 2, prefill)
         grown = steps * len(decoding)
         step, made, used, context = step + steps, made + grown, used + grown, context + grown
-        played.peak_running = max(played.peak_running, len(reading) + len(decoding))
-        played.peak_use = max(played.peak_use, min(1, used / batching.kv_tokens))
+        played.states.append(
+            (step, len(reading) + len(decoding), present, min(1, used / batching.kv_tokens), preemptions)
+        )
 
         read = steps * prefill
         while reading and read >= reading[0].to_read:

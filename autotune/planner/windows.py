@@ -1,0 +1,122 @@
+"""Plans a window: its first wave, its length, and what it will cost."""
+
+import math
+from statistics import median
+
+from autotune.core.job import WindowPlan
+from autotune.core.measurement import Attempt
+from autotune.core.study import Study
+from autotune.core.work import LONGER, Work
+from autotune.engine.live import TOKENS
+from autotune.engine.rules import DATA
+from autotune.planner.capacity import cache_tokens, cached_share, family, limits_of, most_sequences, request_cache
+from autotune.replay.wave import Batch
+from autotune.verdict.front import choose
+
+_FEWEST_ARRIVALS, _FEWEST_SPARE, _MOST_FRESH = 12, 32, 6000
+# For the sake of a percentile, timed traffic runs up to this many times as long as another window.
+_PATIENCE = 3
+# Of its longest time, until windows have shown how long they take.
+_USUAL_SHARE = 0.7
+
+
+def window_plan(study: Study, attempt: Attempt) -> WindowPlan | None:
+    if not (work := study.work) or not work.window_s or attempt.purpose == "burst":
+        return None
+    batch, best = _batch(study, work, attempt), choose(study, study.feasible)
+    if study.spec.load_kind == "concurrency":
+        ahead = math.ceil(work.window_s / work.pace.request_s(work.means, _running(study, work, attempt)))
+        # The engine may be faster than is thought, and requests also end while the wave is read.
+        fresh = min(_MOST_FRESH, 2 * int(attempt.load) + 3 * ahead + _FEWEST_SPARE)
+    else:
+        ahead = fresh = _arrivals(study, work, attempt)
+    usual = Attempt(command=study.spec.baseline, load=attempt.load)
+    return WindowPlan(
+        batch=batch,
+        request_cache=request_cache(study),
+        token_s=_token_s(study, work, attempt),
+        usual_token_s=_guessed_token_s(study, work, usual),
+        ahead=min(ahead, len(work.slots)),
+        fresh=fresh,
+        turn=attempt.round if attempt.purpose == "round" else None,
+        longest_s=work.window_s,
+        first_tokens=_first_tokens(study),
+        rival=best.result.throughput if best and attempt.purpose == "trial" else None,
+    )
+
+
+def window_cost_s(study: Study, work: Work, attempt: Attempt) -> float:
+    """To read the first wave, and then to measure."""
+    assert work.window_s
+    batch, means, running = _batch(study, work, attempt), work.means, _running(study, work, attempt)
+    if study.spec.load_kind == "concurrency":
+        seen = [min(trial.result.window.seconds, work.window_s) for trial in study.measured if trial.result.window]
+        steady_s = median([*seen, _USUAL_SHARE * work.window_s])
+    else:
+        per_s = _arrivals_per_s(study, work, attempt.load)
+        steady_s = _arrivals(study, work, attempt) / per_s
+        running = min(running, per_s * means.answer * _token_s(study, work, attempt))
+    tokens = running * (means.running_prompt * (1 - batch.cached_share) + means.running_age)
+    step_s = work.pace.step_s + (work.pace.token_s + work.pace.sequence_s) * running / 2
+    return tokens * work.pace.token_s + math.ceil(tokens / batch.step_tokens) * step_s + steady_s
+
+
+def _batch(study: Study, work: Work, attempt: Attempt) -> Batch:
+    command, share = attempt.command, cached_share(study, attempt.command)
+    step_tokens = limits_of(study, command)[TOKENS] * int(command.number(DATA) or 1)
+    # Answers cannot begin faster than prompts are read.
+    fed = step_tokens * work.means.answer / (work.means.prompt * (1 - share) + work.means.answer)
+    in_flight = attempt.load if study.spec.load_kind == "concurrency" else math.inf
+    return Batch(max(1, int(min(in_flight, most_sequences(study, command), fed))), step_tokens, share)
+
+
+def _running(study: Study, work: Work, attempt: Attempt) -> float:
+    room = (cache_tokens(study, attempt.command) or math.inf) / request_cache(study)
+    return max(1, min(_batch(study, work, attempt).running, room))
+
+
+def _first_tokens(study: Study) -> int:
+    objective = study.spec.objective
+    axes = (objective.latency, *(slo.axis for slo in objective.slos))
+    return max((axis.requests_needed for axis in axes if axis.measure == "ttft"), default=0)
+
+
+def _arrivals_per_s(study: Study, work: Work, load: float) -> float:
+    if study.spec.load_kind == "rate":
+        return load
+    span_s = (work.slots[-1].arrival or 0) - (work.slots[0].arrival or 0)
+    return load * max(len(work.slots) - 1, 1) / max(span_s, 1e-3)
+
+
+def _arrivals(study: Study, work: Work, attempt: Attempt) -> int:
+    """The same for every setting, since a burst that only one of them met would decide between them."""
+    assert work.window_s
+    usual = work.window_s * _arrivals_per_s(study, work, attempt.load)
+    wanted = max(_FEWEST_ARRIVALS, usual, min(_first_tokens(study), _PATIENCE * usual))
+    return min(math.ceil(wanted) * (LONGER if attempt.purpose == "headroom" else 1), _MOST_FRESH)
+
+
+def _token_s(study: Study, work: Work, attempt: Attempt) -> float:
+    """The guess, corrected by the latest window of the same trial, or else of the same kind of engine."""
+    guess, own = _guessed_token_s(study, work, attempt), family(attempt.command)
+    kin = [
+        (each.point == attempt.point, each, seen)
+        for each in (*study.trials, *study.checks)
+        if each.observed and each.observed.window and (seen := each.observed.metrics.tpot.mean)
+        if family(each.command) == own
+    ]
+    if not kin:
+        return guess
+    _, other, seen = max(reversed(kin), key=lambda each: each[0])
+    return guess * seen / _guessed_token_s(study, work, other)
+
+
+def _guessed_token_s(study: Study, work: Work, attempt: Attempt) -> float:
+    """Under arrivals, a step is stretched by the share of the time that tokens take, until the batch is full."""
+    pace, means = work.pace, work.means
+    most = _batch(study, work, attempt).running
+    full = most * pace.request_s(means, most) / means.answer
+    if study.spec.load_kind == "concurrency":
+        return full
+    spare = 1 - _arrivals_per_s(study, work, attempt.load) * pace.request_s(means, math.inf)
+    return min(full, pace.step_s / max(spare, 0.1))

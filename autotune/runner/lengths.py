@@ -1,0 +1,54 @@
+"""The lengths of answers, from a pilot that does not wait for its longest ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from autotune.replay.calls import Call
+from autotune.replay.metrics import Timing
+
+if TYPE_CHECKING:
+    from autotune.replay.client import Pass
+
+_ENOUGH_ENDED = 12
+FEWEST_ENDED = 4
+"""With fewer, no distribution is fitted, and an answer that was cut off counts as half done."""
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Lets a pilot run for `seconds`, and then until most of its first answers have ended."""
+
+    seconds: float
+    in_flight: int
+
+    def is_enough(self, done: "Pass") -> bool:
+        first_ended = sum(each.ok for each in done.timings[: self.in_flight])
+        is_time = done.metrics.duration_s >= self.seconds
+        return is_time and done.metrics.completed >= _ENOUGH_ENDED and first_ended > self.in_flight / 2
+
+
+def answer_lengths(calls: Sequence[Call], timings: Sequence[Timing]) -> dict[int, int]:
+    """By the request's index. One that was cut off gets a length that it could have reached, as the others suggest."""
+    begun = [(call, each) for call, each in zip(calls, timings, strict=False) if each.output_tokens and not each.error]
+    seen = np.array([each.output_tokens for _, each in begun], float)
+    bounds = np.array([call.body["max_tokens"] for call, _ in begun], float)
+    cut_off = np.array([each.cut_off for _, each in begun], bool)
+    lengths = np.where(cut_off, _continued(seen, cut_off | (seen >= bounds)), seen) if cut_off.any() else seen
+    return {call.slot.index: round(size) for (call, _), size in zip(begun, np.minimum(lengths, bounds), strict=True)}
+
+
+def _continued(seen: np.ndarray, unfinished: np.ndarray) -> np.ndarray:
+    """Evenly scattered draws from beyond each length, in the log-normal distribution that fits them all best."""
+    if (~unfinished).sum() < FEWEST_ENDED:
+        return np.full(len(seen), 2 * seen.max())
+    from scipy import stats
+
+    logs = np.log(seen)
+    centre, width = stats.norm.fit(stats.CensoredData.right_censored(logs, unfinished))
+    width, shares = max(width, 1e-3), (0.5 + _GOLDEN * np.cumsum(unfinished)) % 1
+    drawn = stats.truncnorm.ppf(np.clip(shares, 0.02, 0.98), (logs - centre) / width, np.inf, centre, width)
+    return np.asarray(np.exp(drawn))
