@@ -33,6 +33,7 @@ from autotune.planner.windows import window_plan
 from autotune.replay.calls import Sampling, cycle, make_calls
 from autotune.replay.load import Load
 from autotune.replay.metrics import values_of
+from autotune.replay.wave import with_kin
 from autotune.runner.calls import WARM_UP_TOKENS, must_complete, shortened
 from autotune.runner.launch import Launch
 from autotune.runner.sizing import SAMPLE, pace_of
@@ -93,6 +94,7 @@ def compare(
     """The windows' throughput and latencies over the passes'."""
     requests, load = workload.sample(SAMPLE, 0), Load("concurrency", case.in_flight)
     slots, sampling, facts = launch.count(requests, None), Sampling(temperature=0), launch.status().facts
+    slots = with_kin(slots, workload.kin(slot.index for slot in slots))
     lone = make_calls(
         requests, [shortened(sorted(slots, key=lambda slot: slot.prompt_tokens)[SAMPLE // 2], WARM_UP_TOKENS)], sampling
     )

@@ -34,6 +34,8 @@ class Slot:
     """Whether the answer must end by itself. `output_tokens` is then only the length to expect."""
     cap: int | None = None
     """The most tokens for such an answer, over any other bound."""
+    kin: int | None = None
+    """For windows: equal for requests whose prompts begin alike."""
     age: int = 0
     """For a window's first wave, the tokens of its answer that stand in its prompt, as filler."""
 

@@ -5,7 +5,7 @@ is taken from the job itself, so the requests that run together are those that w
 """
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -51,6 +51,13 @@ class Batch:
 class Start:
     wave: list[Slot]
     fresh: list[Slot]
+
+
+def with_kin(sample: Sequence[Slot], kin: Mapping[int, int]) -> list[Slot]:
+    """Where there are no times to keep, kindred requests are put side by side, so that any stretch shares its share."""
+    marked = [replace(slot, kin=kin[slot.index]) for slot in sample]
+    places = {family: place for place, family in enumerate(dict.fromkeys(slot.kin for slot in marked))}
+    return sorted(marked, key=lambda slot: places[slot.kin] if slot.arrival is None else 0)
 
 
 def closed_start(sample: Sequence[Slot], batch: Batch, ahead: int, fresh: int, turn: int | None) -> Start:
@@ -100,7 +107,15 @@ def timed_start(
     ages = [(sample[at % size], made[at]) for at in np.flatnonzero(made < answers[:moment] - 1)[: batch.running]]
     stretch = range(moment, moment + fresh)
     arrivals = [replace(sample[at % size], arrival=float(times[at] - times[moment])) for at in stretch]
-    return Start(_aged(ages, batch), arrivals)
+    wave = _aged(ages, batch)
+    return Start([*_primers(sample[: moment % size], wave, arrivals), *wave], arrivals)
+
+
+def _primers(earlier: Sequence[Slot], wave: Sequence[Slot], fresh: Sequence[Slot]) -> list[Slot]:
+    """Requests that have ended, and would have left in the cache what fresh ones share. Each gets one token."""
+    wanted = {slot.kin for slot in fresh} - {slot.kin for slot in wave} - {None}
+    latest = {slot.kin: slot for slot in earlier if slot.kin in wanted}
+    return [replace(slot, output_tokens=1, cap=1 if slot.natural else None, arrival=None) for slot in latest.values()]
 
 
 def _lengths(slots: Sequence[Slot]) -> tuple[Floats, Floats]:

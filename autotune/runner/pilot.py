@@ -19,7 +19,7 @@ from autotune.engine.space import Space, default_space
 from autotune.replay.calls import Call, Fit, Sampling, Slot, cycle, fit_to_context, make_calls, too_long
 from autotune.replay.client import Pass
 from autotune.replay.load import Load, schedule
-from autotune.replay.wave import Lengths, Start
+from autotune.replay.wave import Lengths, Start, with_kin
 from autotune.replay.window import SHORTEST, Window
 from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, must_replay, shortened
 from autotune.runner.launch import Launch
@@ -124,6 +124,8 @@ class Pilot:
         held_out = self._filled(self._settled(held_out), size) if 4 * len(held_out) >= len(set(slots)) else []
         if spec.objective.latency.measure == "tpot" and all(slot.output_tokens == 1 for slot in slots):
             raise spec.objective.latency.unmeasurable()
+        if windows:
+            slots, held_out = (with_kin(each, workload.kin(slot.index for slot in each)) for each in (slots, held_out))
         if windows and spec.load_kind == "concurrency" and in_flight in loads:
             self.result = self._as_trial(slots, in_flight, sizing.window_s)
         return Work(

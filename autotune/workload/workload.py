@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from autotune.errors import InputError
 from autotune.workload import containers, sampling
 from autotune.workload.parser import Parser
-from autotune.workload.prefixes import Prefixes
+from autotune.workload.prefixes import Prefixes, latest
 from autotune.workload.request import ReadOptions, Request, Skipped
 from autotune.workload.row import Broken, NoRequest
 
@@ -58,6 +58,11 @@ class Workload:
         """The share of prompt tokens that repeat another prompt's start, in all requests or in these."""
         chosen = np.arange(len(self)) if indices is None else np.fromiter(indices, np.int64)
         return self._prefixes.sharing(chosen, self.sizes)
+
+    def kin(self, indices: Iterable[int]) -> dict[int, int]:
+        """For each of these requests, one that stands for all those whose prompts begin like its own."""
+        members, starts = self._prefixes.families(np.unique(np.fromiter(indices, np.int64)))
+        return dict(zip(members.tolist(), members[latest(starts)].tolist(), strict=True))
 
     def longest(self, n: int) -> list[Request]:
         return self.fetch(np.argsort(-self.sizes, kind="stable")[: max(n, 0)])

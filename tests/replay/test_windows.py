@@ -11,7 +11,7 @@ from simulated.scenarios import CONSUMER, QUIET, SPARK, Traffic
 from autotune.core.objective import Axis
 from autotune.engine.live import SEQS, TOKENS
 from autotune.replay.calls import Sampling, Slot, make_calls
-from autotune.replay.wave import Batch, Lengths, closed_start
+from autotune.replay.wave import Batch, Lengths, closed_start, timed_start, with_kin
 from autotune.workload import Request
 
 CASES = {
@@ -84,3 +84,14 @@ def test_a_part_done_request_keeps_its_text_and_gains_filler_at_the_end(content)
     added = last["content"][-1]["text"] if isinstance(content, list) else last["content"].removeprefix(content or "")
     assert (first, messages[1]["content"], call.body["max_tokens"]) == (messages[0], content, 5)
     assert 90 < len(added.split()) <= 100
+
+
+def test_requests_that_share_a_prefix_still_find_it_in_a_window():
+    def sample(timed):
+        slots = [Slot(at, at, 100, 2, arrival=at if timed else None) for at in range(200)]
+        return with_kin(slots, {at: at % 50 for at in range(200)})
+
+    assert [slot.index for slot in sample(timed=False)[:5]] == [0, 50, 100, 150, 1]
+    start = timed_start(sample(timed=True), Batch(8, 2048, 0.5), 0.1, 0.1, 12, turn=2)
+    assert {slot.kin for slot in start.wave} == {slot.kin for slot in start.fresh}
+    assert {slot.output_tokens for slot in start.wave} == {1}
