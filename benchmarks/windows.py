@@ -1,4 +1,4 @@
-"""Whether a window agrees with a pass that is twenty times as long, on a real engine.
+"""Whether a window agrees with a pass that is about twenty times as long, on a real engine.
 
     python benchmarks/windows.py cpu|emulated [--passes 2] [--windows 3] [NAME ...]
 
@@ -36,7 +36,7 @@ from autotune.replay.metrics import values_of
 from autotune.replay.wave import with_kin
 from autotune.runner.calls import WARM_UP_TOKENS, must_complete, shortened
 from autotune.runner.launch import Launch
-from autotune.runner.sizing import SAMPLE, pace_of
+from autotune.runner.sizing import pace_of
 from autotune.runner.windows import measure_window, window_for
 from autotune.workload import ReadOptions, Workload, read_workload
 
@@ -54,6 +54,8 @@ class Case:
     answer_tokens: int
     in_flight: int
     window_s: float
+    requests: int
+    """A pass goes through all of them, as often as its length needs."""
     document_words: int = 0
     """Eight questions in a row share a document of this length."""
 
@@ -63,7 +65,7 @@ class Case:
         def text(words: int) -> str:
             return " ".join(draw.choices(WORDS, k=math.ceil(words * draw.lognormvariate(0, 0.5))))
 
-        for _ in range(SAMPLE // 8):
+        for _ in range(self.requests // 8):
             document = [{"role": "system", "content": text(self.document_words)}] if self.document_words else []
             for _ in range(8):
                 messages = [*document, {"role": "user", "content": text(self.prompt_words)}]
@@ -77,8 +79,8 @@ class Case:
 
 
 CASES = {
-    "cpu": (Case("long answers", 12, 60, 12, 10), Case("shared documents", 10, 14, 6, 10, 150)),
-    "emulated": (Case("long answers", 500, 300, 48, 4), Case("shared documents", 60, 60, 24, 4, 1500)),
+    "cpu": (Case("long answers", 12, 60, 12, 10, 520), Case("shared documents", 10, 14, 6, 10, 720, 150)),
+    "emulated": (Case("long answers", 500, 300, 48, 4, 600), Case("shared documents", 60, 60, 24, 4, 880, 1500)),
 }
 
 
@@ -92,11 +94,13 @@ def compare(
     launch: Launch, command: ServeCommand, case: Case, workload: Workload, passes: int, windows: int
 ) -> list[float]:
     """The windows' throughput and latencies over the passes'."""
-    requests, load = workload.sample(SAMPLE, 0), Load("concurrency", case.in_flight)
+    requests, load = workload.sample(case.requests, 0), Load("concurrency", case.in_flight)
     slots, sampling, facts = launch.count(requests, None), Sampling(temperature=0), launch.status().facts
     slots = with_kin(slots, workload.kin(slot.index for slot in slots))
     lone = make_calls(
-        requests, [shortened(sorted(slots, key=lambda slot: slot.prompt_tokens)[SAMPLE // 2], WARM_UP_TOKENS)], sampling
+        requests,
+        [shortened(sorted(slots, key=lambda slot: slot.prompt_tokens)[len(slots) // 2], WARM_UP_TOKENS)],
+        sampling,
     )
     pace = pace_of([must_complete(launch, lone, 1) for _ in range(2)][-1].timings[0])
     study: Study = made_up_study(baseline=command)
@@ -120,7 +124,7 @@ def compare(
         seconds, rate = (
             median(values) for values in zip(*((w.metrics.duration_s, w.throughput) for w in before), strict=True)
         )
-        size = math.ceil(TIMES * seconds * rate / work.means.answer)
+        size = len(slots) * max(1, round(TIMES * seconds * rate / work.means.answer / len(slots)))
         whole = launch.measure(make_calls(requests, cycle(slots, size), sampling), load)
         show(f"pass of {size}", whole, theirs := figures_of_pass(whole, case.in_flight))
         after = [window() for _ in range(windows)]

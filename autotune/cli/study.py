@@ -49,7 +49,7 @@ def study(
         Option(
             metavar="FLAG=VALUES",
             help="An engine flag or VARIABLE to search, e.g. max-num-seqs=4,16,64 or max-num-batched-tokens=256..8192. "
-            "Repeatable. Default: those two, with ranges to suit the workload.",
+            "Repeatable. Default: those two, and every lossless lever that could gain.",
             rich_help_panel=_SEARCH,
         ),
     ] = None,
@@ -62,6 +62,18 @@ def study(
             rich_help_panel=_SEARCH,
         ),
     ] = None,
+    checkpoint: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODEL",
+            help="Another checkpoint of the model, such as a quantized copy, to compete. Repeatable.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
+    drafter: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL", help="A separate model to draft tokens with. Repeatable.", rich_help_panel=_SEARCH),
+    ] = None,
     allow_lossy: Annotated[
         bool,
         Option(
@@ -72,7 +84,15 @@ def study(
     ] = False,
     max_drift: Annotated[
         str | None,
-        Option(metavar="SHARE", help="How far answers may then drift. Default 5%.", rich_help_panel=_SEARCH),
+        Option(metavar="SHARE", help="How far answers may drift. Default 5%.", rich_help_panel=_SEARCH),
+    ] = None,
+    quality_check: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="Your own check: it gets the server's URL, and prints a score that must hold.",
+            rich_help_panel=_SEARCH,
+        ),
     ] = None,
     trials: Annotated[
         int | None, Option(metavar="N", min=1, help="The most trials to measure.", rich_help_panel=_SEARCH)
@@ -96,7 +116,7 @@ def study(
         Option(
             metavar="N",
             min=0,
-            help="Rounds against the baseline; 0 skips. Default 4, or 8 for a close call.",
+            help="Rounds against the baseline; 0 skips. Default 2 to 8, as the gain needs.",
             rich_help_panel=o.VERDICT,
         ),
     ] = None,

@@ -7,9 +7,9 @@ from autotune.core.gain import Gain
 from autotune.core.objective import Metric, Objective
 
 DEFAULT_ROUNDS = 4
-# All of a study's confirmations share a risk of 2.5%. The first takes this, and 0.2% for a claim after two rounds. Each
+# All of a study's confirmations share a risk of 2.5%. The first takes this, and 0.4% for a claim after two rounds. Each
 # later one takes half of what is left.
-FIRST_RISK, LATER_RISK = 0.015, 0.008
+FIRST_RISK, LATER_RISK = 0.015, 0.006
 
 Finding = Literal[
     # These have a winner.

@@ -6,7 +6,7 @@ from autotune.core.measurement import Attempt
 from autotune.core.objective import Objective
 from autotune.core.spec import Spec
 from autotune.core.work import Work
-from autotune.replay.answers import Drift
+from autotune.replay.drift import Drift
 from autotune.replay.wave import Batch
 
 

@@ -52,6 +52,8 @@ class LaunchRecord:
     ignores_salt: bool = False
     """Whether its prefix cache lasts from one pass to the next, whatever their `cache_salt`."""
     probes: tuple[Probe, ...] = ()
+    token_ratio: float = 1
+    """For another checkpoint: its tokens for the prompts, over the baseline's."""
     idle_memory: int | None = None
     memory: tuple[tuple[float, int], ...] = ()
     """Seconds since the start, and the lowest available bytes."""

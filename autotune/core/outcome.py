@@ -8,7 +8,7 @@ from typing import Literal
 from autotune.core.objective import Axis, Objective
 from autotune.engine.logs import Bound
 from autotune.guard.gpu import GpuUse
-from autotune.replay.answers import Drift
+from autotune.replay.drift import Drift
 from autotune.replay.metrics import Metrics, Timing, values_of
 from autotune.replay.watch import EngineUse
 from autotune.replay.window import Stretch
@@ -112,7 +112,8 @@ class Result:
             if (figure := self.figure(slo.axis)) and figure > slo.seconds
         ]
         if self.drift and self.drift.net > objective.max_drift:
-            misses.append(f"the drift of its answers was {self.drift.net:.1%} against {objective.max_drift:.1%}")
+            figures = f"{self.drift.net:.1%} against {objective.max_drift:.1%}"
+            misses.append(f"the drift of its answers{self.drift.where} was {figures}")
         return misses
 
     def goodput(self, objective: Objective) -> float | None:

@@ -49,7 +49,11 @@ class Spec:
     loads: tuple[int | float, ...] = ()
     space: Space = field(default_factory=dict)
     presets: tuple[str, ...] = ()
+    checkpoints: tuple[str, ...] = ()
+    drafters: tuple[str, ...] = ()
     allow_lossy: bool = False
+    quality_check: str | None = None
+    """A digest of the user's check, whose words may hold a secret."""
     requests: int | None = None
     output_tokens: int | None = None
     max_tokens: int | None = None
@@ -81,6 +85,11 @@ class Spec:
     run: int = 0
     """How often the study has been resumed."""
 
+    @property
+    def pulls_levers(self) -> bool:
+        """Whether the flags are left to autotune."""
+        return not self.space and not self.presets
+
     def differences(self, other: "Spec") -> list[str]:
         mine, theirs = self._identity(), other._identity()
         return [what for what in mine if mine[what] != theirs[what]]
@@ -97,6 +106,8 @@ class Spec:
             "the hardware": self.hardware,
             "the load levels": (self.load_kind, self.loads),
             "the tuned flags": (self.space, self.presets, self.allow_lossy),
+            "the other checkpoints or drafters": (self.checkpoints, self.drafters),
+            "the check of quality": self.quality_check,
             "the sample": (self.requests, self.seed),
             "the output lengths": (self.output_tokens, self.max_tokens, self.temperature),
         }

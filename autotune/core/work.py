@@ -34,6 +34,10 @@ class Reference:
     answers: tuple[Answer, ...]
     noise: float
     """Their distance from a second set."""
+    parses: tuple[bool, ...] = ()
+    """For each answer. Empty in a study that was stored when the gate had only beginnings."""
+    score: float | None = None
+    """What the user's check printed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +55,22 @@ class Work:
     window_s: float | None = None
     """The longest steady part of a window. None if trials are whole passes."""
     space: Space
+    levers: Space = field(default_factory=dict)
+    """Other values for flags that need a launch. Each is tried on the best settings so far, if it could gain."""
     sampling: Sampling
     pace: Pace
     kv_tokens: int | None
     need: CacheNeed = field(default_factory=CacheNeed)
     prefix_sharing: float = 0
+    token_weight: float = 0
+    """The bytes of a token in the KV cache, over those of the weights. 0 if that is not known."""
     token_ratio: float = 1
     """Real prompt tokens for each one that is estimated without a tokenizer."""
     lengths: str
     """Where the output lengths came from."""
     warnings: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
-    """The flags of the presets that are not searched, each with the reason."""
+    """The levers, and the flags of the presets, that are not searched, each with the reason."""
     split_gpus: int = 0
     """If set, data parallelism takes whatever tensor parallelism leaves of this many GPUs."""
     reference: Reference | None = None

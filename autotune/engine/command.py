@@ -14,6 +14,10 @@ Settings = dict[str, Value]
 """Engine flags by their full names, without the leading dashes, and variables by theirs, in capitals."""
 UNSET = "unset"
 """The value of a setting that is left out of the command."""
+CHECKPOINT = "checkpoint"
+"""The name of the setting that is the model itself."""
+# These describe one checkpoint's files, and would be wrong for another's.
+_OF_A_CHECKPOINT = ("revision", "code-revision", "tokenizer-revision", "hf-config-path", "quantization")
 
 
 def is_variable(name: str) -> bool:
@@ -81,6 +85,8 @@ class ServeCommand:
 
     def get(self, name: str) -> Value | None:
         """The flag's value, or None if the engine's default applies. As in vLLM, the last one wins."""
+        if name == CHECKPOINT:
+            return self.model
         if is_variable(name):
             return parse_value(self.env[name]) if name in self.env else None
         for flag in reversed(self.flags):
@@ -99,12 +105,19 @@ class ServeCommand:
         return replace(self, flags=tuple(flag for flag in self.flags if flag.subject not in names))
 
     def with_settings(self, settings: Mapping[str, Value]) -> Self:
+        if (model := str(settings.get(CHECKPOINT, self.model))) != self.model:
+            return self.with_checkpoint(model).with_settings(settings)
         changed = {name: value for name, value in settings.items() if not same(self.setting(name), value)}
         added = {name: value for name, value in changed.items() if value != UNSET}
         flags = tuple(Flag.of(name, value) for name, value in added.items() if not is_variable(name))
         env = {name: value for name, value in self.env.items() if name not in changed}
         env |= {name: str(value) for name, value in added.items() if is_variable(name)}
         return replace(self, flags=self.without(*changed).flags + flags, env=env)
+
+    def with_checkpoint(self, model: str) -> Self:
+        """It answers to the name that clients call today."""
+        named = () if self.values("served-model-name") else (Flag("served-model-name", (self.model,)),)
+        return replace(self, model=model, flags=self.without(*_OF_A_CHECKPOINT).flags + named)
 
     def with_env(self, env: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **env})
@@ -115,6 +128,8 @@ class ServeCommand:
 
     def changes_from(self, other: "ServeCommand") -> Settings:
         """The flags and variables that this command sets differently, or leaves out."""
+        if self.model != other.model:
+            return {CHECKPOINT: self.model} | self.changes_from(other.with_checkpoint(self.model))
         names = [flag.subject for flag in self.flags + other.flags] + [*filter(is_variable, self.env | other.env)]
         return {name: self.setting(name) for name in names if not same(other.get(name), self.get(name))}
 
@@ -204,6 +219,8 @@ def same(first: Value | None, second: Value | None) -> bool:
 
 def describe_settings(settings: Mapping[str, Value]) -> str:
     def describe(name: str, value: Value) -> str:
+        if name == CHECKPOINT:
+            return f"the checkpoint {shlex.quote(str(value))}"
         if value == UNSET:
             return f"({name} unset)"
         return f"{name}={shlex.quote(str(value))}" if is_variable(name) else shlex.join(Flag.of(name, value).words)

@@ -18,6 +18,8 @@ _NAMES = {
     "generation_tokens_total": "output_tokens",
     "prefix_cache_queries_total": "cache_queries",
     "prefix_cache_hits_total": "cache_hits",
+    "spec_decode_num_drafts_total": "drafts",
+    "spec_decode_num_accepted_tokens_per_pos_total": "accepted",
 }
 _PROMPT_KEYS = ("messages", "prompt", "tools", "chat_template_kwargs")
 _WANTED = tuple(f"vllm:{name}{after}" for name in _NAMES for after in "{ ")
@@ -33,19 +35,26 @@ class Counters:
     output_tokens: float = 0
     cache_queries: float = 0
     cache_hits: float = 0
+    drafts: float = 0
+    accepted: tuple[float, ...] = ()
+    """By the draft's position."""
 
 
 def parse_metrics(text: str) -> Counters | None:
     """Sums over the server's engines, except KV use, which is that of the fullest."""
     # Most of the page is histograms, and parsing them would take time from the replay.
     lines = [line for line in text.splitlines() if line.startswith(_WANTED)]
-    totals: dict[str, float] = {}
+    totals, accepted = dict[str, float](), dict[int, float]()
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             name = _NAMES[sample.name.removeprefix("vllm:")]
+            if name == "accepted":
+                position = int(sample.labels.get("position", 0))
+                accepted[position] = accepted.get(position, 0) + sample.value
+                continue
             before = totals.get(name, 0)
             totals[name] = max(before, sample.value) if name == "kv_use" else before + sample.value
-    return Counters(**totals) if totals else None
+    return Counters(**totals, accepted=tuple(accepted[at] for at in sorted(accepted))) if totals else None
 
 
 class _StayPut(urllib.request.HTTPRedirectHandler):

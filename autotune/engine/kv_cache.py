@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autotune.engine.command import ServeCommand
 from autotune.engine.layers import Attention, Recurrent
 from autotune.engine.shape import WIDTHS, ModelShape
+from autotune.engine.speculation import drafter_of
 
 _BLOCK = 64
 # In 8 bits a sparse model's latent vector keeps its rotary part in 16, and has scales.
@@ -62,6 +63,8 @@ class KvCache:
             total += self._padded(layers) * self._bytes(layer) * math.ceil(held / block) * block
         for state, layers in self._recurrent:
             copies = 1 if self.command.get("enable-prefix-caching") is False else state.copies
+            # It keeps a state for each draft too.
+            copies += drafter.depth if (drafter := drafter_of(self.command)) else 0
             total += self._padded(layers) * copies * max(self._state(state), block * self._page_bytes())
         return int(self._stage(total))
 
@@ -72,6 +75,7 @@ class KvCache:
         sizes = [(layer.window, self._padded(n) * self._bytes(layer) / unit) for layer, n in self._attention]
         page = self._block() * self._page_bytes()
         state = sum(self._padded(n) * max(self._state(layer), page) for layer, n in self._recurrent) / unit
+        state *= 1 + (drafter.depth if (drafter := drafter_of(self.command)) else 0)
         token = sum(size for window, size in sizes if not window)
         return CacheNeed(
             token,

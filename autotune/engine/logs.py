@@ -1,7 +1,7 @@
 """Reads an engine's log: how far a launch has come, and what it got."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autotune.units import GIB
 
@@ -41,6 +41,8 @@ class Facts:
     warnings: tuple[str, ...] = ()
     once_s: float = 0
     """What its start-up spent on downloading and compiling, which later launches find done."""
+    backends: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By the flag that picks one: the kernels that it chose, and then the others that it could have."""
 
 
 def warm_start_s(start_s: float | None, facts: Facts | None) -> float:
@@ -61,7 +63,26 @@ def read_facts(log: str) -> Facts:
         int(float(weights[-1]) * GIB) if weights else None,
         tuple(dict.fromkeys(text.strip()[:300] for text in warnings))[:_KEPT_WARNINGS],
         _once_s(log),
+        _backends(log),
     )
+
+
+def _backends(log: str) -> dict[str, tuple[str, ...]]:
+    found = {}
+    for flag, kind in (("attention-backend", "attention"), ("moe-backend", "MoE")):
+        if line := re.search(rf"Using ([\w ]+?) {kind} backend out of potential backends: \[(.*?)\]", log):
+            names = re.findall(r"'([\w ]+)'", line[2])
+            # The chosen one's name is followed by the kind of its weights.
+            chosen = max((name for name in names if line[1].startswith(name)), key=len, default=line[1])
+            names = list(dict.fromkeys([chosen, *names]))
+            found[flag] = tuple(names if kind == "attention" else map(_moe_flag, names))
+    if kernel := re.search(r"Selected (\w+)Kernel for \w+", log):
+        found["linear-backend"] = (kernel[1],)
+    return found
+
+
+def _moe_flag(name: str) -> str:
+    return name.lower().replace(" ", "_").removeprefix("vllm_").replace("deepgemm", "deep_gemm")
 
 
 def _once_s(log: str) -> float:

@@ -32,7 +32,7 @@ def takes_what_is_free(flags: Catalogue | None) -> bool:
 
 def as_demanding(command: ServeCommand, other: ServeCommand) -> bool:
     """Whether the command surely takes at least as much memory as the other."""
-    if command.env != other.env:
+    if command.env != other.env or command.model != other.model:
         return False
     for name in {flag.subject for flag in command.flags + other.flags} - _HARMLESS:
         mine, theirs = command.number(name), other.number(name) or _HIGHEST_DEFAULT.get(name)

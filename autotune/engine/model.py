@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from threading import Thread
@@ -76,9 +77,19 @@ def _read_folder(folder: Path, command: ServeCommand) -> ModelShape | None:
         config = json.loads((folder / "config.json").read_bytes())
         if (folder / _QUANTIZATION).exists():
             config = {"quantization_config": json.loads((folder / _QUANTIZATION).read_bytes())} | config
-        return shape_from_config(reduce(_overridden, _overrides(command), config), _stored_bytes(folder))
+        shape = shape_from_config(reduce(_overridden, _overrides(command), config), _stored_bytes(folder))
+        return replace(shape, draft_layers=0) if shape and shape.draft_layers and _lacks_head(folder, config) else shape
     except (OSError, ValueError, TypeError):
         return None
+
+
+def _lacks_head(folder: Path, config: Config) -> bool:
+    """Some quantized copies keep the MTP head in their config, and drop its weights."""
+    if not (folder / _INDEX).exists() or not (names := json.loads((folder / _INDEX).read_bytes()).get("weight_map")):
+        return False
+    # Some families number the head as the layer after their last.
+    layers = (config.get("text_config") or config).get("num_hidden_layers")
+    return not any(re.search(rf"mtp|nextn|layers\.{layers}\.", name) for name in names)
 
 
 def _overrides(command: ServeCommand) -> list[Config]:

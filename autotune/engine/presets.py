@@ -2,8 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from autotune.engine.command import UNSET, Flag, ServeCommand, Value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
@@ -43,6 +43,11 @@ class Situation:
     kv_pressure: float | None = None
     """The KV cache that the highest load fills, as a share of the baseline's. None if it is not known yet."""
     allow_lossy: bool = False
+    drafters: tuple[str, ...] = ()
+    backends: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By flag: the one that the baseline's launch chose, and then the others that it could have."""
+    even_batch: float = 0
+    """Under arrivals, the batch whose tokens cost as much as the rest of a step. 0 for a concurrency."""
 
     @property
     def hybrid(self) -> bool:
@@ -61,7 +66,7 @@ Offer = Sequence[Value] | str
 """Values to try beside the baseline's, or why there are none."""
 
 
-def _memory(s: Situation) -> Offer:
+def memory(s: Situation) -> Offer:
     if s.sets(KV_BYTES):
         return f"--{KV_BYTES} overrides it"
     if s.fills_the_gpu:
@@ -101,7 +106,7 @@ def _block_size(s: Situation) -> Offer:
     return "vLLM chooses it for a hybrid model" if s.hybrid else [32, 64]
 
 
-def _prefix_caching(s: Situation) -> Offer:
+def prefix_caching(s: Situation) -> Offer:
     given, shares = s.baseline.get("enable-prefix-caching"), s.prefix_sharing >= _SHARED
     # Engines differ in their default for hybrid models.
     if given is False or (given is None and s.hybrid and shares):
@@ -136,7 +141,7 @@ def _offload(s: Situation) -> Offer:
     return [size] if size >= 4 else "host RAM has too little to spare"
 
 
-def _ngram(s: Situation) -> Offer:
+def ngram(s: Situation) -> Offer:
     if not s.real_text:
         return "it can be judged only on real text with natural answer lengths"
     if speculates(s.baseline):
@@ -154,7 +159,7 @@ def replica_gpus(command: ServeCommand) -> int:
     return gpus_used(command) // int(command.number("pipeline-parallel-size") or 1)
 
 
-def _parallelism(s: Situation) -> Offer:
+def parallelism(s: Situation) -> Offer:
     gpus, own = replica_gpus(s.baseline), s.baseline.number(TENSOR) or 1
     if gpus == 1:
         return f"the command uses one GPU; --{TENSOR} in it fixes a larger count"
@@ -172,15 +177,15 @@ def _kv_type(s: Situation) -> Offer:
 
 
 PRESETS: dict[str, dict[str, Callable[[Situation], Offer]]] = {
-    "memory": {SHARE: _memory},
+    "memory": {SHARE: memory},
     "prefill": {CHUNK: _chunk, "enable-chunked-prefill": _chunked_prefill},
     "block-size": {"block-size": _block_size},
-    "prefix-caching": {"enable-prefix-caching": _prefix_caching},
+    "prefix-caching": {"enable-prefix-caching": prefix_caching},
     "async": {"async-scheduling": _async},
     "cuda-graphs": {"max-cudagraph-capture-size": _graphs},
     "kv-offload": {"kv-offloading-size": _offload},
-    "ngram": {"speculative-config": _ngram},
-    "parallelism": {TENSOR: _parallelism},
+    "ngram": {"speculative-config": ngram},
+    "parallelism": {TENSOR: parallelism},
     "kv-type": {"kv-cache-dtype": _kv_type},
 }
 
@@ -201,7 +206,7 @@ def offered(presets: Iterable[str], situation: Situation) -> tuple[Space, list[s
     for name, offer in (pair for preset in presets for pair in PRESETS[preset].items()):
         if name in situation.space:
             continue
-        values = _usable(name, offer(situation), situation) if name in situation.flags else "this vLLM lacks it"
+        values = usable(name, offer(situation), situation) if name in situation.flags else "this vLLM lacks it"
         if isinstance(values, str):
             left_out.append(f"{name}: {values}")
         else:
@@ -209,7 +214,7 @@ def offered(presets: Iterable[str], situation: Situation) -> tuple[Space, list[s
     return space, left_out
 
 
-def _usable(name: str, values: Offer, s: Situation) -> Offer:
+def usable(name: str, values: Offer, s: Situation) -> Offer:
     if isinstance(values, str):
         return values
     if not s.allow_lossy and any(is_lossy(name, value) for value in values):

@@ -2,9 +2,10 @@
 
 import math
 
-from autotune.engine.command import ServeCommand, Settings, Value, describe_settings
+from autotune.engine.command import CHECKPOINT, ServeCommand, Settings, Value, describe_settings
 from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.shape import ModelShape
+from autotune.engine.speculation import SPECULATION
 from autotune.errors import InputError
 
 TENSOR, _, DATA = PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
@@ -27,6 +28,7 @@ UNTUNABLE = {
 _LOSSY = (
     *("kv-cache-dtype", "kv-cache-dtype-skip-layers", "calculate-kv-scales", "quantization", "quantization-config"),
     *("dtype", "mamba-cache-dtype", "mamba-ssm-cache-dtype", "disable-sliding-window", "hf-overrides", "revision"),
+    CHECKPOINT,
 )
 
 
@@ -39,10 +41,26 @@ def lossy_changes(command: ServeCommand, baseline: ServeCommand) -> Settings:
     return {name: value for name, value in sorted(command.changes_from(baseline).items()) if is_lossy(name, value)}
 
 
-def answer_changes(command: ServeCommand, baseline: ServeCommand) -> str:
-    """Equal for commands that share one check of quality: the lossy changes, or else all but the batch limits."""
+def can_corrupt(name: str) -> bool:
+    """Whether the flag should change no answer, but picks code that has been known to."""
+    return name.partition(".")[0] == SPECULATION or name in ("attention-backend", "moe-backend", "linear-backend")
+
+
+def suspect_changes(command: ServeCommand, baseline: ServeCommand) -> Settings:
+    """Those that can change answers. Drafts have corrupted prefixes that came from the cache."""
+    changes = sorted(command.changes_from(baseline).items())
+    with_drafts = ("enable-prefix-caching",) if speculates(command) else ()
+    return {name: value for name, value in changes if is_lossy(name, value) or can_corrupt(name) or name in with_drafts}
+
+
+def gated_changes(command: ServeCommand, baseline: ServeCommand) -> Settings:
+    """Equal for commands that share one check of quality: the suspect changes, or else all but the batch limits."""
     others = command.without(*LIVE_FLAGS).changes_from(baseline.without(*LIVE_FLAGS))
-    return describe_settings(dict(sorted((lossy_changes(command, baseline) or others).items())))
+    return suspect_changes(command, baseline) or dict(sorted(others.items()))
+
+
+def answer_changes(command: ServeCommand, baseline: ServeCommand) -> str:
+    return describe_settings(gated_changes(command, baseline))
 
 
 def speculates(command: ServeCommand) -> bool:

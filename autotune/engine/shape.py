@@ -28,6 +28,7 @@ _IMPLIED: dict[str, Config] = {
     "qwen3_next": {"mamba_ssm_dtype": "bfloat16"},
 }
 _USUAL_VOCABULARY = 150_000
+_DRAFT_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 _FOUR_BITS = re.compile(r"fp4|int4|w4a|awq|gptq|auto.?round|bitsandbytes|'(num_)?bits': 4", re.IGNORECASE)
 # Any other method names the format of a checkpoint that is quantized already.
 _WHILE_LOADING = re.compile(r"(ptpc_|mx)?fp8|bitsandbytes|experts_int8|\w+_per_")
@@ -51,6 +52,8 @@ class ModelShape:
     hidden: int
     vocabulary: int = _USUAL_VOCABULARY
     experts: int = 1
+    draft_layers: int = 0
+    """Of its own MTP head."""
     context: int | None = None
     """What vLLM serves unless it is told otherwise."""
     longest_context: int | None = None
@@ -108,6 +111,7 @@ def shape_from_config(config: Config, stored_bytes: int | None) -> ModelShape | 
             hidden=int(text["hidden_size"]),
             vocabulary=int(text.get("vocab_size") or _USUAL_VOCABULARY),
             experts=_experts(text),
+            draft_layers=max(int(text.get(key) or 0) for key in _DRAFT_LAYERS),
             context=context,
             longest_context=longest,
             generates=not re.search(r"Classification|RewardModel|BertModel", str(config.get("architectures"))),

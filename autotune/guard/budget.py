@@ -4,8 +4,8 @@ An estimate warns. Only what cannot be in doubt refuses, and a launch that start
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from autotune.engine.command import ServeCommand, Settings
 from autotune.engine.kv_cache import KvCache
@@ -13,6 +13,7 @@ from autotune.engine.memory import COMPILERS, DEFAULT_SHARE, EXTENSIBLE, KV_BYTE
 from autotune.engine.overheads import on_cpu, on_gpu
 from autotune.engine.rules import context_length, gpus_used
 from autotune.engine.shape import ModelShape
+from autotune.engine.speculation import drafter_of
 from autotune.guard.machine import Machine
 from autotune.units import GIB, MIB, format_size
 
@@ -127,13 +128,18 @@ class Budget:
 
 @dataclass(frozen=True)
 class Accountant:
-    """Budgets commands for one model on one machine."""
+    """Budgets commands for one model, and those that the user named beside it, on one machine."""
 
     machine: Machine
     floor: int
     shape: ModelShape | None
     takes_what_is_free: bool = False
     """Whether this vLLM does so where the command sets no share."""
+    named: Mapping[str, ModelShape | None] = field(default_factory=dict)
+    """Other checkpoints, and drafters."""
+
+    def shape_of(self, command: ServeCommand) -> ModelShape | None:
+        return self.named.get(command.model, self.shape)
 
     def budget(self, command: ServeCommand) -> Budget | None:
         """None where the size of the pool is unknown, as for a GPU without NVML."""
@@ -147,7 +153,7 @@ class Accountant:
             return None
         # The workers that draw on this pool. The rest have GPUs of their own, here or on another host.
         workers = (len(used) or gpus_used(command)) if machine.unified else 1
-        needs = self._needs(command, self.shape, workers, total) if self.shape else None
+        needs = self._needs(command, shape, workers, total) if (shape := self.shape_of(command)) else None
         if (fixed := self._fixed_cache(command)) is not None:
             fixed *= workers
             engine = fixed + (needs.besides_cache if needs else 0)
@@ -169,6 +175,8 @@ class Accountant:
         if not self.machine.unified and _offloaded(command) > (room := self.machine.room(self.floor)):
             return f"It offloads {format_size(_offloaded(command))}, and host RAM has {format_size(room)} to spare."
         budget, reference = self.budget(command), self.budget(baseline)
+        if budget and not budget.needs and budget.fixed_cache is not None and command.model != baseline.model:
+            return "Its weights are of unknown size, and come on top of a KV cache of fixed size."
         if not budget or not reference:
             return None
         more_activations = (
@@ -232,7 +240,9 @@ class Accountant:
         # Data-parallel replicas divide the experts between them, and those are most of the weights.
         replicas = 1 if shape.experts > 1 else int(command.number("data-parallel-size") or 1)
         offloaded = int((command.number("cpu-offload-gb") or 0) * GIB)
-        weights = max(0, shape.weight_bytes(command) * replicas // max(1, gpus_used(command)) - offloaded)
+        drafter = (own := drafter_of(command)) and self.named.get(own.name)
+        stored = shape.weight_bytes(command) + (drafter.stored_bytes if drafter else 0)
+        weights = max(0, stored * replicas // max(1, gpus_used(command)) - offloaded)
         loaded = _SURELY_LOADED_MULTIMODAL if shape.multimodal else _SURELY_LOADED
         reshaped = shape.stored_width and command.get("quantization")
         measured = not (shape.guessed or reshaped or command.get("offload-group-size"))

@@ -14,6 +14,7 @@ from autotune.planner.contest import Contest, contest_for, open_contest
 from autotune.planner.costs import Costs
 from autotune.planner.search.convergence import settings_to_go
 from autotune.planner.search.guide import Guide
+from autotune.planner.search.levers import Levers
 from autotune.planner.search.space import SearchSpace
 from autotune.planner.search.surrogate import Surrogate
 from autotune.planner.site import Site, is_live
@@ -109,6 +110,10 @@ class Budget:
                 trials, contest = guide.foresee()
             if not guide.leads or space.is_small or space.launch_flags:
                 trials = list({each.point: each for each in (*trials, *_unguided_trials(space))}.values())
+            load = contest.sides[-1].load if contest else space.study.fixed_load or space.loads[-1]
+            if pulled := Levers(guide).expected(load):
+                # A lever may win, whatever the batch limits promise.
+                trials, contest = [*trials, *pulled], contest if contest and len(contest.sides) > 1 else None
         trials = trials[: int(max(0, min(len(trials), self.trials_left)))]
         return trials, contest or self._contest(searching=bool(trials))
 

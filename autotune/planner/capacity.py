@@ -1,11 +1,15 @@
 """How many requests a command runs at once: by its limits, and by its KV cache as far as launches have shown that."""
 
+from dataclasses import replace
+
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
+from autotune.engine.kv_cache import CacheNeed
 from autotune.engine.live import LIVE_FLAGS, SEQS, TOKENS, USUAL_LIMITS, Limits
 from autotune.engine.rules import DATA
+from autotune.engine.speculation import SPECULATION, drafter_of
 
 # Each token of a step's budget needs memory for activations, which is about this many tokens of KV cache.
 _ACTIVATION = 1.5
@@ -17,6 +21,20 @@ _NEARLY_FULL = 0.8
 def family(command: ServeCommand) -> str:
     """Equal for commands that differ only in their batch limits, and whose steps therefore cost the same."""
     return command.without(*LIVE_FLAGS).key
+
+
+def engine_kind(command: ServeCommand) -> str:
+    """Equal for commands that one engine model serves: it knows the batch limits, and drafting."""
+    return family(command.without(SPECULATION))
+
+
+def need_of(study: Study, command: ServeCommand) -> CacheNeed:
+    """A recurrent state is kept for each draft too."""
+    assert study.work
+    ours, theirs = (
+        1 + (drafter.depth if (drafter := drafter_of(each)) else 0) for each in (command, study.spec.baseline)
+    )
+    return replace(study.work.need, state=study.work.need.state * ours / theirs)
 
 
 def limits_of(study: Study, command: ServeCommand) -> Limits:
@@ -44,7 +62,8 @@ def cached_share(study: Study, command: ServeCommand) -> float:
 def cache_tokens(study: Study, command: ServeCommand) -> int | None:
     """The cache that the command's own launch would get."""
     sized = [each for each in study.launches if each.facts and each.facts.kv_tokens]
-    kin = [each for each in sized if family(each.command) == family(command)] or sized[:1]
+    kin = [each for each in sized if family(each.command) == family(command)]
+    kin = kin or [each for each in sized if engine_kind(each.command) == engine_kind(command)][:1] or sized[:1]
     sizes = {limits_of(study, each.command)[TOKENS]: _cache_of(each) for each in kin}
     if not sizes:
         return study.work.kv_tokens if study.work else None
@@ -56,21 +75,25 @@ def cache_tokens(study: Study, command: ServeCommand) -> int | None:
     return max(sizes[nearest] // 2, round(sizes[nearest] - slope * (own - nearest)))
 
 
-def request_cache(study: Study) -> float:
+def request_cache(study: Study, command: ServeCommand) -> float:
     """What a running request takes of the cache: as the largest batch of a window has shown, or else by its lengths."""
     seen = [
-        (use.peak_running, use.request_kv_use * _cache_of(study.launches[trial.launch]))
+        (
+            family(trial.command) == family(command),
+            use.peak_running,
+            use.request_kv_use * _cache_of(study.launches[trial.launch]) / expected_request_cache(study, trial.command),
+        )
         for trial in study.measured
         if trial.result.window and trial.launch is not None and (use := trial.result.engine) and use.request_kv_use
     ]
-    telling = [(batch, size) for batch, size in seen if size and batch >= _TELLING_BATCH]
-    return max(telling)[1] if telling else expected_request_cache(study)
+    telling = [(is_own, batch, excess) for is_own, batch, excess in seen if excess and batch >= _TELLING_BATCH]
+    return (max(telling)[2] if telling else 1) * expected_request_cache(study, command)
 
 
-def expected_request_cache(study: Study) -> float:
+def expected_request_cache(study: Study, command: ServeCommand) -> float:
     assert study.work
-    means, need = study.work.means, study.work.need
-    own = means.running_prompt * (1 - cached_share(study, study.spec.baseline)) + means.running_age
+    means, need = study.work.means, need_of(study, command)
+    own = means.running_prompt * (1 - cached_share(study, command)) + means.running_age
     return need.token * own + need.fixed(means.running_prompt + means.running_age)
 
 
@@ -79,7 +102,7 @@ def may_fill_cache(study: Study, attempt: Attempt) -> bool:
     if not (study.work and study.work.window_s and study.spec.load_kind == "concurrency"):
         return False
     size, batch = cache_tokens(study, attempt.command), min(attempt.load, most_sequences(study, attempt.command))
-    return size is not None and batch * request_cache(study) > _NEARLY_FULL * size
+    return size is not None and batch * request_cache(study, attempt.command) > _NEARLY_FULL * size
 
 
 def _cache_of(launch: LaunchRecord) -> int:

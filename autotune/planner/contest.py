@@ -14,8 +14,8 @@ from autotune.verdict.standing import baseline_point
 
 # Two rounds can prove almost nothing, unless the gain is large.
 _FEWEST_ROUNDS = 3
-# With this lead, each round is likely to show the gain that ends a confirmation early.
-_LIKELY_LARGE = 1.7
+# With this lead, each round is likely to show the gain that ends a confirmation early. Windows need less.
+_LIKELY_LARGE, _LIKELY_CLEAR = 1.7, 1.25
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Contest:
         return seconds
 
     def likely_rounds(self, study: Study, most: int) -> int:
-        is_large = study.spec.second_look and most == DEFAULT_ROUNDS and (self.promise or 1) > _LIKELY_LARGE
+        enough = _LIKELY_CLEAR if study.work and study.work.window_s else _LIKELY_LARGE
+        is_large = study.spec.second_look and most == DEFAULT_ROUNDS and (self.promise or 1) > enough
         return 2 if is_large else most
 
     def rounds_within(self, study: Study, costs: Costs, seconds: float) -> int:

@@ -10,7 +10,7 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
 from autotune.core.study import Entry, Study
 from autotune.engine.live import obstacle
-from autotune.engine.rules import answer_changes
+from autotune.engine.rules import answer_changes, suspect_changes
 from autotune.planner import confirmation
 from autotune.planner.amendments import amendment
 from autotune.planner.budget import Budget
@@ -110,7 +110,7 @@ class Planner:
         launched = host or engine
         assert launched
         machine, left = self.site.accountant.machine, self.budget(study).time_left
-        kind = answer_changes(attempt.command, study.spec.baseline) if space and study.spec.allow_lossy else ""
+        kind = answer_changes(attempt.command, study.spec.baseline) if space and _is_gated(study, attempt) else ""
         known_drift = known_drifts(study).get(kind) if kind else None
         return Job(
             attempt=replace(attempt, live=launched.command.key != attempt.command.key),
@@ -129,6 +129,11 @@ class Planner:
             burst_s=self._costs.burst_s(study) if attempt.purpose == "burst" else None,
             time_left_s=None if math.isinf(left) else left,
         )
+
+
+def _is_gated(study: Study, trial: Attempt) -> bool:
+    spec = study.spec
+    return bool(spec.allow_lossy or spec.quality_check or suspect_changes(trial.command, spec.baseline))
 
 
 def _taken(study: Study, worker: str, running: Sequence[Job]) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """Plans a window: its first wave, its length, and what it will cost."""
 
 import math
+from dataclasses import replace
 from statistics import median
 
 from autotune.core.job import WindowPlan
@@ -10,6 +11,7 @@ from autotune.core.work import LONGER, Work
 from autotune.engine.live import TOKENS
 from autotune.engine.rules import DATA
 from autotune.planner.capacity import cache_tokens, cached_share, family, limits_of, most_sequences, request_cache
+from autotune.planner.drafting import drafting_of
 from autotune.replay.wave import Batch
 from autotune.verdict.front import choose
 
@@ -33,7 +35,7 @@ def window_plan(study: Study, attempt: Attempt) -> WindowPlan | None:
     usual = Attempt(command=study.spec.baseline, load=attempt.load)
     return WindowPlan(
         batch=batch,
-        request_cache=request_cache(study),
+        request_cache=request_cache(study, attempt.command),
         token_s=_token_s(study, work, attempt),
         usual_token_s=_guessed_token_s(study, work, usual),
         ahead=min(ahead, len(work.slots)),
@@ -64,6 +66,8 @@ def window_cost_s(study: Study, work: Work, attempt: Attempt) -> float:
 def _batch(study: Study, work: Work, attempt: Attempt) -> Batch:
     command, share = attempt.command, cached_share(study, attempt.command)
     step_tokens = limits_of(study, command)[TOKENS] * int(command.number(DATA) or 1)
+    # What matters is how much is read while each answer gains one token.
+    step_tokens = round(step_tokens / drafting_of(study, command).tokens)
     # Answers cannot begin faster than prompts are read.
     fed = step_tokens * work.means.answer / (work.means.prompt * (1 - share) + work.means.answer)
     in_flight = attempt.load if study.spec.load_kind == "concurrency" else math.inf
@@ -71,7 +75,7 @@ def _batch(study: Study, work: Work, attempt: Attempt) -> Batch:
 
 
 def _running(study: Study, work: Work, attempt: Attempt) -> float:
-    room = (cache_tokens(study, attempt.command) or math.inf) / request_cache(study)
+    room = (cache_tokens(study, attempt.command) or math.inf) / request_cache(study, attempt.command)
     return max(1, min(_batch(study, work, attempt).running, room))
 
 
@@ -113,7 +117,10 @@ def _token_s(study: Study, work: Work, attempt: Attempt) -> float:
 
 def _guessed_token_s(study: Study, work: Work, attempt: Attempt) -> float:
     """Under arrivals, a step is stretched by the share of the time that tokens take, until the batch is full."""
-    pace, means = work.pace, work.means
+    pace, means, drafting = work.pace, work.means, drafting_of(study, attempt.command)
+    faster = drafting.tokens / drafting_of(study, study.spec.baseline).tokens
+    verifying_s = (pace.token_s * (1 + drafting.drafts) + pace.sequence_s) / drafting.tokens - pace.token_s
+    pace = replace(pace, step_s=pace.step_s / faster, sequence_s=verifying_s)
     most = _batch(study, work, attempt).running
     full = most * pace.request_s(means, most) / means.answer
     if study.spec.load_kind == "concurrency":

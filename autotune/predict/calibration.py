@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 
 from autotune.predict.cost import StepCost
 from autotune.predict.job import Job, Limits
-from autotune.predict.prior import CEILINGS, EXPERTS, SCALE, WIDTHS, cost_at, offsets_of
+from autotune.predict.prior import CEILINGS, DRAFT, EXPERTS, SCALE, WIDTHS, cost_at, offsets_of
 from autotune.predict.simulation import simulate
 from autotune.replay.throughput import Floats
 
@@ -72,6 +72,7 @@ class _Evidence:
         named = [(each, [n for n, v in each.figures.items() if 0 < v < math.inf]) for each in observations]
         self.trials = [(each, names) for each, names in named if names]
         self.names = [name for _, names in self.trials for name in names]
+        self.has_drafts = any(each.limits.drafting.passes for each, _ in self.trials)
         self.trial_of = np.array([i for i, (_, names) in enumerate(self.trials) for _ in names], dtype=int)
         self.tolerances = np.array([_tolerance(name) for name in self.names])
 
@@ -86,7 +87,10 @@ class _Evidence:
 
     def slopes(self, offsets: Floats, misfits: Floats) -> Floats:
         probes = np.where(offsets + _PROBE > CEILINGS, -_PROBE, _PROBE)
-        changes = [self.misfits(offsets + probe) - misfits for probe in np.diag(probes)]
+        changes = [
+            self.misfits(offsets + probe) - misfits if term != DRAFT or self.has_drafts else np.zeros_like(misfits)
+            for term, probe in enumerate(np.diag(probes))
+        ]
         slopes: Floats = np.nan_to_num(np.column_stack(changes)) / probes
         return slopes
 

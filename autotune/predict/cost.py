@@ -30,6 +30,8 @@ class StepCost:
     """Each of its prompt tokens, in a tokenizer that takes one request at a time."""
     lookahead: float = 0.0
     """How many steps ahead a batch is chosen: 1 with asynchronous scheduling, 0 without."""
+    draft_s: float = 0.0
+    """Each pass of a drafter's model."""
 
     def __post_init__(self) -> None:
         if not all(0 <= term < math.inf for term in astuple(self)):
@@ -39,13 +41,14 @@ class StepCost:
         if self.lookahead > 1:
             raise ValueError(f"The lookahead is at most one step, not {self.lookahead}.")
 
-    def step(self, decodes: int, context: int, prefill: int, pairs: float) -> float:
+    def step(self, decodes: int, context: int, prefill: int, pairs: float, drafts: float = 0, passes: int = 0) -> float:
         """Linear in `context` and `pairs`, which lets a run of like steps be summed in closed form."""
-        tokens = decodes + prefill
+        tokens = decodes * (1 + drafts) + prefill
         return (
             self.base_s
             + self.token_s * tokens
             + self.sequence_s * decodes
+            + (self.draft_s * passes if decodes else 0.0)
             + self.context_s * context
             + self.attention_s * pairs
             + (self.prefill_s if prefill else 0.0)

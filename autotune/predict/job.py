@@ -42,6 +42,18 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """For each decoding request and step, on average."""
+
+    drafts: float = 0
+    """Further tokens to verify."""
+    tokens: float = 1
+    """Of output."""
+    passes: int = 0
+    """Of a drafter's model. They are shared by the batch."""
+
+
+@dataclass(frozen=True)
 class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -51,6 +63,7 @@ class Limits:
     """The capacity of the KV cache. None is no limit."""
     block_size: int = 16
     need: CacheNeed = field(default_factory=CacheNeed)
+    drafting: Drafting = field(default_factory=Drafting)
 
     def __post_init__(self) -> None:
         for name in ("max_num_seqs", "max_num_batched_tokens", "kv_tokens", "block_size"):

@@ -42,12 +42,15 @@ BELIEFS = {
     # A tokenizer reads some 300,000 tokens a second.
     "intake_token_s": Belief(None, 3e-6, 4),
     "lookahead": Belief(None, 0.5, 2.5, most=1.0),
+    # One layer and the output head, against the whole model.
+    "draft_s": Belief("base_s", 0.05, 2),
 }
 WIDTHS = np.log([belief.factor for belief in BELIEFS.values()])
 CEILINGS = np.log([belief.most / belief.typical for belief in BELIEFS.values()])
 SCALE = list(BELIEFS).index("base_s")
 """The offset that scales every term of a step alike."""
 EXPERTS = list(BELIEFS).index("experts_s")
+DRAFT = list(BELIEFS).index("draft_s")
 
 
 def cost_at(offsets: Floats) -> StepCost:

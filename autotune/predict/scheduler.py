@@ -6,6 +6,8 @@ operation but preemption walks over them, and any number of like steps is applie
 The KV cache is counted in tokens. A request takes room for its whole prompt on admission, and wastes half
 a block. So it does for its recurrent state, and for all that its sliding windows will hold. A shared prefix
 takes room once, while any request of its group runs, and is never evicted.
+
+With drafting, an answer is counted in steps. The further tokens that those yield hold their mean room throughout.
 """
 
 import sys
@@ -73,6 +75,8 @@ class Scheduler:
             self._preempt(running.popitem()[1])
             preempted = True
         budget = limits.max_num_batched_tokens - len(decoding)
+        if limits.drafting.drafts:
+            budget = max(1, budget - int(len(decoding) * limits.drafting.drafts))
 
         # Prompts share the rest of the budget: those already begun, then new ones while there is room.
         longest = limits.long_prefill_token_threshold
@@ -142,6 +146,7 @@ class Scheduler:
         prefix = request.prefix
         if not request.fixed:
             request.fixed = self.limits.block_size // 2 + int(self.limits.need.fixed(request.total) / self.unit)
+            request.fixed += int((request.total - request.prompt) * (self.limits.drafting.tokens - 1) / 2)
         needed = request.prompt + request.fixed - (min(request.shared, prefix.held) if prefix else 0)
         if self.used + len(self.decoding) + needed > self.capacity and self.running:
             return False

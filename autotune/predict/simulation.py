@@ -15,9 +15,9 @@ from autotune.replay.throughput import Timeline
 class _Client:
     """Sends each request when it is due and a slot is free."""
 
-    def __init__(self, job: Job, cost: StepCost) -> None:
+    def __init__(self, job: Job, cost: StepCost, tokens_a_step: float) -> None:
         self.cost = cost
-        self.requests = _requests(job)
+        self.requests = _requests(job, tokens_a_step)
         count = len(self.requests)
         self.sent = [0.0] * count if job.arrivals is None else [float(time) for time in job.arrivals]
         self.unsent = sorted(range(count), key=self.sent.__getitem__)[::-1]
@@ -36,10 +36,13 @@ class _Client:
 
 
 def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
-    client, scheduler = _Client(job, cost), Scheduler(limits)
+    client, scheduler = _Client(job, cost, limits.drafting.tokens), Scheduler(limits)
+    drafts, passes = limits.drafting.drafts, limits.drafting.passes
+    # What a step's one token stands for.
+    worth = sum(job.output_tokens) / sum(request.total - request.prompt for request in client.requests)
     under_way, waiting = client.under_way, scheduler.waiting
     first_token, last_token = [0.0] * len(client.sent), [0.0] * len(client.sent)
-    progress: list[tuple[float, int]] = []  # the time and the tokens so far, at each first token and each finish
+    progress: list[tuple[float, float]] = []  # the time and the tokens so far, at each first token and each finish
     now = chosen_at = busy = prefill_busy = 0.0
     emitted = 0
 
@@ -58,7 +61,7 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
             prefill += chunk
             pairs += chunk * (request.computed + chunk / 2)
             more_pairs += chunk * chunk
-        first = cost.step(decodes, scheduler.context, prefill, pairs)
+        first = cost.step(decodes, scheduler.context, prefill, pairs, drafts, passes)
         growth = cost.context_s * decodes + cost.attention_s * more_pairs
         if steps > 1 and under_way and not waiting:
             steps = min(steps, _steps_until(under_way[0][0] - now, first, growth, cost.lookahead))
@@ -79,7 +82,7 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
             last_token[request.index] = now
             client.send_next(now)
         if prefilled or finished:
-            progress.append((now, emitted))
+            progress.append((now, worth * emitted))
 
     sent = np.array(client.sent)
     ttft, e2e = np.array(first_token) - sent, np.array(last_token) - sent
@@ -90,7 +93,7 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
         e2e=e2e[job.warm_up :],
         tpot=((e2e - ttft) / np.where(later_tokens, later_tokens, np.nan))[job.warm_up :],
         duration_s=now,
-        overall_tokens_per_s=emitted / now,
+        overall_tokens_per_s=worth * emitted / now,
         timeline=Timeline(sent, np.array(first_token), np.array(last_token), *np.array(progress, float).T),
         scheduled=job.arrivals is not None,
         is_long=job.warm_up > 0,
@@ -102,9 +105,9 @@ def simulate(job: Job, limits: Limits, cost: StepCost) -> Forecast:
     )
 
 
-def _requests(job: Job) -> list[Request]:
+def _requests(job: Job, tokens_a_step: float) -> list[Request]:
     requests = [
-        Request(index, int(prompt), int(prompt + output))
+        Request(index, int(prompt), int(prompt) + 1 + math.ceil((output - 1) / tokens_a_step))
         for index, (prompt, output) in enumerate(zip(job.prompt_tokens, job.output_tokens, strict=True))
     ]
     if job.prefixes is not None:

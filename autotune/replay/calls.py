@@ -91,12 +91,14 @@ def _free_bound(request: Request, slot: Slot, sampling: Sampling) -> int:
 
 def _cannot_be_forced(request: Request, harmony: bool) -> bool:
     """Past its end, a grammar or a parser meets tokens that it does not allow, and vLLM fails the request."""
-    params = request.params
+    return is_structured(request.params) or (harmony and request.messages is not None)
+
+
+def is_structured(params: dict[str, Any]) -> bool:
     shape = params.get("response_format")
-    structured = isinstance(shape, dict) and shape.get("type") not in (None, "text")
+    formatted = isinstance(shape, dict) and shape.get("type") not in (None, "text")
     guided = any(value and (key == "structured_outputs" or key.startswith("guided_")) for key, value in params.items())
-    tools = params.get("tools") and params.get("tool_choice") != "none"
-    return bool(structured or guided or tools or (harmony and request.messages is not None))
+    return bool(formatted or guided or (params.get("tools") and params.get("tool_choice") != "none"))
 
 
 def _content(request: Request, slot: Slot) -> dict[str, Any]:

@@ -27,22 +27,24 @@ _ALWAYS_READING = 0.2
 _LARGEST_CREDIT = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Steady:
     """The first `wave` requests of the pass were its first wave. Times are in seconds from the start of the pass."""
 
     done: "Pass"
     wave: int
+    to_read: Floats
+    """The tokens of each request's prompt that the engine has to read."""
     prompt_ratio: float
-    """The workload's prompt tokens for each token of output."""
+    """The workload's such tokens for each token of output."""
     until: float
     """When the load stopped being kept up."""
 
     @cached_property
     def _answers(self) -> Floats:
-        """Rows of: position, first token, last token, prompt tokens. In the order of their first tokens."""
+        """Rows of: position, first token, last token, tokens read. In the order of their first tokens."""
         rows = [
-            (at, each.due + each.ttft, each.due + each.e2e, each.prompt_tokens)
+            (at, each.due + each.ttft, each.due + each.e2e, self.to_read[at])
             for at, each in enumerate(self.done.timings)
             if each.ttft is not None and not each.error
         ]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,10 @@ class EngineUse:
     output_tokens: int
     request_kv_use: float | None = None
     """The share of the cache that a running request took, in the later half of the pass."""
+    acceptance: tuple[float, ...] = ()
+    """The share of drafts whose token was accepted, at each position."""
+    drafted_share: float = 0
+    """Of a request's steps, those that had drafts."""
 
     @property
     def is_full(self) -> bool:
@@ -65,6 +70,9 @@ class EngineWatch:
         last = seen[-1]
         queries = last.cache_queries - first.cache_queries
         shares = [each.kv_use / each.running for each in seen[len(seen) // 2 :] if each.running]
+        drafts = last.drafts - first.drafts
+        accepted = [now - before for now, before in zip_longest(last.accepted, first.accepted, fillvalue=0)]
+        steps = last.output_tokens - first.output_tokens - sum(accepted)
         return EngineUse(
             peak_kv_use=max(each.kv_use for each in seen),
             peak_running=int(max(each.running for each in seen)),
@@ -74,4 +82,6 @@ class EngineWatch:
             prompt_tokens=int(last.prompt_tokens - first.prompt_tokens),
             output_tokens=int(last.output_tokens - first.output_tokens),
             request_kv_use=median(shares) if shares else None,
+            acceptance=tuple(each / drafts for each in accepted) if drafts else (),
+            drafted_share=drafts / max(steps, drafts, 1),
         )

@@ -16,6 +16,8 @@ from autotune.replay.throughput import Floats
 
 # Each round takes its moment from another part of the sample, so that the rounds' interval covers the windows' errors.
 _PARTS = 8
+# Kindred prompts have about this much of the shortest of them in common.
+_KINDRED = 0.85
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ class Start:
     fresh: list[Slot]
 
 
+def to_read(slots: Sequence[Slot], sample: Sequence[Slot]) -> Floats:
+    """Each prompt's tokens, less those that an earlier one of its kin has left in the prefix cache."""
+    shortest, seen, read = dict[int | None, int](), set[int | None](), []
+    for slot in sample:
+        shortest[slot.kin] = min(slot.prompt_tokens, shortest.get(slot.kin, slot.prompt_tokens))
+    for slot in slots:
+        cached = _KINDRED * shortest.get(slot.kin, 0) if slot.kin in seen else 0
+        read.append(max(1, slot.prompt_tokens - cached))
+        seen |= {slot.kin} - {None}
+    return np.array(read, float)
+
+
 def with_kin(sample: Sequence[Slot], kin: Mapping[int, int]) -> list[Slot]:
     """Where there are no times to keep, kindred requests are put side by side, so that any stretch shares its share."""
     marked = [replace(slot, kin=kin[slot.index]) for slot in sample]
@@ -69,7 +83,8 @@ def closed_start(sample: Sequence[Slot], batch: Batch, ahead: int, fresh: int, t
     starts, contexts = _play(prompts, answers, running, settled + size + ahead + 1)
     moments = settled + np.arange(size)
     steps = np.maximum(starts[moments + ahead] - starts[moments], 1e-9)
-    mix = _sums(np.resize(prompts, len(starts)), moments, ahead) / (running * steps) * answers.sum() / prompts.sum()
+    read = to_read(sample, sample)
+    mix = _sums(np.resize(read, len(starts)), moments, ahead) / (running * steps) * answers.sum() / read.sum()
     lengths = Lengths.of(sample)
     context = _sums(contexts, moments, ahead) / ahead / (lengths.running_prompt + lengths.running_age)
     moment = _most_typical(moments, np.abs(np.log(mix)) + 4 * np.abs(np.log(context)), turn)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from autotune.replay.calls import Slot
 from autotune.replay.metrics import Measure, Metrics, Timing, is_client_limited, spread, values_of
 from autotune.replay.steady import Steady
-from autotune.replay.wave import Lengths, Start
+from autotune.replay.throughput import Floats
+from autotune.replay.wave import Lengths, Start, to_read
 
 if TYPE_CHECKING:
     from autotune.replay.client import Pass
@@ -113,10 +114,14 @@ class Window:
     def _slots(self) -> list[Slot]:
         return [*self.start.wave, *self.start.fresh]
 
+    @cached_property
+    def _reading(self) -> tuple[Floats, float]:
+        return to_read(self._slots, self.sample), float(to_read(self.sample, self.sample).mean()) / self._lengths.answer
+
     def _steady(self, done: "Pass") -> Steady:
         assert done.timeline
         until = float(done.timeline.times[-1])
-        steady = Steady(done, len(self.start.wave), self._lengths.prompt / self._lengths.answer, until)
+        steady = Steady(done, len(self.start.wave), *self._reading, until)
         # After the last request was sent, no other takes a free place.
         ran_out = not self.arrivals and len(done.timings) == len(self._slots)
         return (

@@ -7,6 +7,7 @@ from autotune.core.gain import Gain
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
+from autotune.report.text.changes import best_of_each_kind, levers_left, worths
 from autotune.report.text.client import client_timeout_s, job_seconds
 from autotune.report.text.lines import marks, point
 from autotune.report.text.verdict import explain
@@ -96,7 +97,7 @@ def _drift(trial: Measurement) -> Json | None:
 def verdict_summary(study: Study, verdict: Verdict) -> Json:
     winner, decision, words = verdict.winner, verdict.decision, explain(study)
     command = study.exported(winner)
-    speed, latency = point(study, verdict.figures)
+    (speed, latency), (lossless, lossy) = point(study, verdict.figures), best_of_each_kind(study)
 
     def interval(gain: Gain | None) -> Json | None:
         """Only the confirmation's: what the search saw is no estimate of a gain."""
@@ -122,6 +123,10 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "gain_from_flags": interval(decision.from_flags),
         "gain_from_load": interval(decision.from_load),
         "throughput_change": interval(decision.throughput),
+        "worth": worths(study, winner, verdict.metric),
+        "best_lossless": lossless and lossless.number,
+        "best_lossy": lossy and lossy.number,
+        "not_tried": levers_left(study, winner),
         "live_gap": decision.live_gap,
         "timeout_s": client_timeout_s(study, verdict.figures),
         "job_s": job_seconds(study, verdict.figures),

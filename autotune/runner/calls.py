@@ -11,11 +11,11 @@ from autotune.replay.client import Pass
 from autotune.replay.load import Load
 from autotune.runner.aborted import Aborted
 from autotune.runner.launch import Launch
-from autotune.workload import Workload
+from autotune.workload import Request, Workload
 
 WARM_UP_TOKENS = 8
 _WARM_UP_BATCH = 4
-_QUALITY_PROMPTS = 16
+_RECOUNTED = 64
 _RETRIES = 2
 
 
@@ -37,8 +37,13 @@ class Calls:
             case "burst":
                 return cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load))
 
-    def quality(self) -> list[Call]:
-        return self.of(_distinct(*self.work.slots, *self.work.held_out)[:_QUALITY_PROMPTS])
+    def distinct(self, most: int) -> list[Call]:
+        return self.of(_distinct(*self.work.slots, *self.work.held_out)[:most])
+
+    def sample(self) -> list[Request]:
+        """Requests by which another tokenizer is compared with the baseline's."""
+        wanted = {slot.index for slot in self.work.slots[:_RECOUNTED]}
+        return [request for request in self._requests if request.index in wanted]
 
     def longest(self) -> list[Call]:
         return self.of([shortened(self.work.longest[0], WARM_UP_TOKENS)])

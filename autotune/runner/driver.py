@@ -16,7 +16,7 @@ from autotune.core.work import Work
 from autotune.engine.command import describe_settings
 from autotune.engine.devices import visible_devices
 from autotune.engine.live import NotLive, limits_for, too_low
-from autotune.engine.logs import FIRST_PHASE
+from autotune.engine.logs import FIRST_PHASE, Facts
 from autotune.engine.memory import DEFAULT_SHARE, SHARE
 from autotune.engine.secrets import Secrets
 from autotune.engine.shape import ModelShape
@@ -26,10 +26,11 @@ from autotune.guard.settle import Footprint, look, settle
 from autotune.replay.load import Load
 from autotune.runner.aborted import Aborted
 from autotune.runner.calls import Calls, ignores_salt, must_complete
+from autotune.runner.exam import exam
 from autotune.runner.launch import Launch, Order
 from autotune.runner.pilot import Pilot
 from autotune.runner.probes import probe
-from autotune.runner.quality import measure_drift, take_reference
+from autotune.runner.quality import measure_drift, with_gate
 from autotune.runner.sizing import PILOT_IN_FLIGHT, probed_sequences
 from autotune.runner.windows import measure_window, window_for
 from autotune.runner.workers.local import Worker
@@ -48,12 +49,14 @@ class Context:
     machine: Machine
     secrets: Secrets = field(repr=False)
     log_path: Callable[[int], Path]
-    with_presets: Callable[[Spec, Work], Work]
+    widened: Callable[[Spec, Work, Facts], Work]
+    """Adds the presets and the levers."""
     now: Callable[[], float]
     launch_numbers: Iterator[int]
     harmony: bool = False
     """Whether the model answers in gpt-oss's format, which cannot be forced to a length."""
     shape: ModelShape | None = None
+    quality_check: tuple[str, ...] = field(default=(), repr=False)
     numbering: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -137,6 +140,13 @@ class Driver:
             self._doing("Warming up")
             self._update(ignores_salt=self.worker.call(ignores_salt, self._calls.longest()))
             self._warm_up_batch(self._calls, Load(job.spec.load_kind, host.load))
+        if self._calls and host.command.model != job.spec.baseline.model:
+            self._doing("Counting the prompts' tokens")
+            theirs = {slot.index: slot.prompt_tokens for slot in self._calls.work.slots}
+            ours = self.worker.call(Launch.count, self._calls.sample(), None)
+            self._update(
+                token_ratio=sum(slot.prompt_tokens for slot in ours) / sum(theirs[slot.index] for slot in ours)
+            )
         if job.work and job.attempt.purpose == "trial" and job.probe:
             self._doing("Timing the engine's steps")
             self._update(attempt=job.attempt, loaded=True)
@@ -216,11 +226,9 @@ class Driver:
         pilot = Pilot(self.worker, context.workload, spec, self._doing, context.harmony, context.shape)
         self._update(ignores_salt=pilot.warm_up())
         self._update(attempt=job.attempt, loaded=True)
-        work = context.with_presets(spec, pilot.run(job.attempt, in_flight))
+        work = context.widened(spec, pilot.run(job.attempt, in_flight), self.worker.status.facts or Facts())
         calls = Calls(context.workload, work)
-        if spec.allow_lossy:
-            self._doing("Recording the baseline's answers")
-            work = replace(work, reference=self.worker.call(take_reference, calls.quality(), in_flight))
+        work = with_gate(self.worker, spec, calls, in_flight, context.quality_check, self._doing)
         self._doing("Warming up")
         self._warm_up_batch(calls, Load(spec.load_kind, work.loads[0]))
         trial = [job.attempt.ended(pilot.result, self._progress().number)] if pilot.result else []
@@ -232,12 +240,15 @@ class Driver:
         self._update(attempt=attempt, loaded=True)
         if job.check_quality and work.reference:
             self._doing("Comparing answers with the baseline's")
-            drift = worker.call(measure_drift, self._calls.quality(), _in_flight(job), work.reference)
+            check = self._context.quality_check
+            drift = worker.call(measure_drift, exam(self._calls), _in_flight(job), work.reference, check)
         load = Load("concurrency" if attempt.purpose == "burst" else job.spec.load_kind, attempt.load)
         title = f"Round {attempt.round + 1}" if attempt.purpose == "round" else attempt.purpose.capitalize()
         self._doing(f"{title}: {load}")
         worker.call(Launch.act_as, attempt.command)
-        slots = self._calls.slots_for(attempt)
+        slots, ratio = self._calls.slots_for(attempt), self._progress().token_ratio
+        if ratio != 1:
+            slots = [replace(slot, prompt_tokens=round(ratio * slot.prompt_tokens)) for slot in slots]
         if job.window:
             facts = worker.status.facts
             window = window_for(job.window, slots, load, facts.kv_tokens if facts else None)

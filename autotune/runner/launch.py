@@ -24,13 +24,14 @@ from autotune.engine.secrets import Scrubber, Secrets, reveal
 from autotune.errors import InputError
 from autotune.guard.gpu import GpuWatch
 from autotune.guard.guarded import Guarded, new_identity
-from autotune.replay.answers import Answer, NoAnswer, ask
+from autotune.replay.answers import NoAnswer, Question, Reply, ask
 from autotune.replay.calls import Call, Slot, make_slots
 from autotune.replay.client import Pass, Replay
 from autotune.replay.load import Load
 from autotune.replay.watch import EngineWatch
 from autotune.runner.aborted import Aborted
 from autotune.runner.log import EngineLog
+from autotune.runner.own_check import run_check
 from autotune.runner.passes import conclude, fatal_fault, next_look, why_stop
 from autotune.runner.processes import Processes
 from autotune.runner.starting import StartUp
@@ -213,7 +214,16 @@ class Launch:
                 self._require_life()
                 self._live.verify()
 
-    def answers(self, calls: Sequence[Call], in_flight: int) -> list[Answer]:
+    def score(self, check: Sequence[str]) -> float:
+        """Raises `NoAnswer` if the engine is well, but the user's check gives no score."""
+        self._mark = self._log.lines
+        try:
+            return run_check(check, self._endpoint, self._check)
+        except NoAnswer:
+            self._require_health()
+            raise
+
+    def answers(self, questions: Sequence[Question], in_flight: int) -> list[Reply]:
         """Raises `NoAnswer` if the engine is well, but gives no log-probabilities."""
         self._wait_until_idle()
         self._mark = self._log.lines
@@ -229,7 +239,7 @@ class Launch:
                 self._stalled()
 
         try:
-            return ask(self._endpoint, calls, in_flight, tick)
+            return ask(self._endpoint, questions, in_flight, tick)
         except NoAnswer:
             self._require_health()
             raise

@@ -31,14 +31,21 @@ class Patience:
         return is_time and done.metrics.completed >= _ENOUGH_ENDED and first_ended > self.in_flight / 2
 
 
-def answer_lengths(calls: Sequence[Call], timings: Sequence[Timing]) -> dict[int, int]:
-    """By the request's index. One that was cut off gets a length that it could have reached, as the others suggest."""
-    begun = [(call, each) for call, each in zip(calls, timings, strict=False) if each.output_tokens and not each.error]
-    seen = np.array([each.output_tokens for _, each in begun], float)
-    bounds = np.array([call.body["max_tokens"] for call, _ in begun], float)
-    cut_off = np.array([each.cut_off for _, each in begun], bool)
-    lengths = np.where(cut_off, _continued(seen, cut_off | (seen >= bounds)), seen) if cut_off.any() else seen
-    return {call.slot.index: round(size) for (call, _), size in zip(begun, np.minimum(lengths, bounds), strict=True)}
+def answer_lengths(calls: Sequence[Call], timings: Sequence[Timing], bounds: Sequence[int]) -> dict[int, int]:
+    """By the request's index. One that was cut short gets a length up to its bound, as the others suggest."""
+    sent = zip(calls, timings, bounds, strict=False)
+    begun = [(call, each, bound) for call, each, bound in sent if each.output_tokens and not each.error]
+    seen, most = (
+        np.array(values, float) for values in ([each[1].output_tokens for each in begun], [each[2] for each in begun])
+    )
+    unfinished = np.array([not has_ended(call, each) for call, each, _ in begun], bool)
+    lengths = np.where(unfinished, _continued(seen, unfinished), seen) if (unfinished & (seen < most)).any() else seen
+    return {each[0].slot.index: round(size) for each, size in zip(begun, np.minimum(lengths, most), strict=True)}
+
+
+def has_ended(call: Call, timing: Timing) -> bool:
+    """By itself."""
+    return timing.ok and timing.output_tokens < call.body["max_tokens"]
 
 
 def _continued(seen: np.ndarray, unfinished: np.ndarray) -> np.ndarray:

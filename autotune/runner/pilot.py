@@ -14,16 +14,27 @@ from autotune.core.work import LONGER, Work
 from autotune.engine.kv_cache import CacheNeed, KvCache
 from autotune.engine.live import TOKENS, USUAL_LIMITS
 from autotune.engine.logs import Facts, warm_start_s
+from autotune.engine.rules import speculates
 from autotune.engine.shape import ModelShape
 from autotune.engine.space import Space, default_space
-from autotune.replay.calls import Call, Fit, Sampling, Slot, cycle, fit_to_context, make_calls, too_long
+from autotune.replay.calls import (
+    DEFAULT_MAX_TOKENS,
+    Call,
+    Fit,
+    Sampling,
+    Slot,
+    cycle,
+    fit_to_context,
+    make_calls,
+    too_long,
+)
 from autotune.replay.client import Pass
 from autotune.replay.load import Load, schedule
 from autotune.replay.wave import Lengths, Start, with_kin
 from autotune.replay.window import SHORTEST, Window
 from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, must_replay, shortened
 from autotune.runner.launch import Launch
-from autotune.runner.lengths import FEWEST_ENDED, Patience, answer_lengths
+from autotune.runner.lengths import FEWEST_ENDED, Patience, answer_lengths, has_ended
 from autotune.runner.probes import WORTH_PROBING_S, probe, probed_need, refined
 from autotune.runner.sizing import SAMPLE, SPEEDS, Sizing, pace_of, probed_sequences
 from autotune.runner.windows import as_window
@@ -35,6 +46,7 @@ _PILOT_REQUESTS = 64
 _PILOT_S = 900
 # A pilot that ends this soon is not cut short.
 _PATIENCE_S = 30
+_BEYOND_THE_BOUND = 8
 _LONGEST_CHECKED = 100
 _LONGEST_KEPT = 16
 
@@ -92,7 +104,8 @@ class Pilot:
         pace = pace_of(lone.timings[0])
         status = self._worker.status
         launch_s, kv_tokens = warm_start_s(status.start_s, status.facts), (status.facts or Facts()).kv_tokens
-        if launch_s >= WORTH_PROBING_S and not (spec.requests and spec.loads):
+        is_fixed = spec.requests and spec.loads and not spec.pulls_levers
+        if launch_s >= WORTH_PROBING_S and not is_fixed and not speculates(attempt.command):
             self._doing("Timing the engine's steps")
             sizes = probed_sequences(attempt, spec.load_kind), typical.prompt_tokens, self._sampling.context
             self.probes = self._worker.call(probe, pace, *sizes)
@@ -104,6 +117,9 @@ class Pilot:
         sizing, need = Sizing(pace, Lengths.of(self._settled(first)), launch_s, spec.budget_s), self._need(kv_tokens)
         context = sizing.lengths.running_prompt + sizing.lengths.running_age
         kv_sequences = kv_tokens and kv_tokens / (need.token * context + need.fixed(context))
+        if kv_sequences and (spec.allow_lossy or spec.checkpoints):
+            # Smaller weights, or a cache in 8 bits, make room for more.
+            kv_sequences *= 2
         # Requests that share their prompts take less room than this, so the loads go well past it.
         most = max(1, min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2))
         loads = spec.loads or (SPEEDS if spec.load_kind == "speed" else sizing.doublings(most, spec.requests))
@@ -210,11 +226,20 @@ class Pilot:
         calls, budget_s = self._calls(unknown), self._spec.budget_s
         limit_s, patience = min(_PILOT_S, budget_s / 8) if budget_s else _PILOT_S, Patience(_PATIENCE_S, in_flight)
         result, done = self._worker.call(must_replay, calls, in_flight, limit_s, patience.is_enough)
-        self._sampled, self._answers = (calls, result, done), answer_lengths(calls, done.timings)
-        for call, timing in zip(calls, done.timings, strict=False):
+        sent = list(zip(calls, done.timings, strict=False))
+        capped = sum(
+            each.ok and each.output_tokens >= DEFAULT_MAX_TOKENS == call.body["max_tokens"] for call, each in sent
+        )
+        ended = sum(has_ended(*each) for each in sent)
+        if not self._spec.max_tokens and 4 * capped > ended >= FEWEST_ENDED:
+            # That bound was only the pilot's, and the answers that ended show how the others would go on.
+            self._sampling = replace(self._sampling, max_tokens=_BEYOND_THE_BOUND * DEFAULT_MAX_TOKENS)
+        bounds = [self._sampling.bound(self._requests[call.slot.index], call.slot) for call in calls]
+        self._sampled, self._answers = (calls, result, done), answer_lengths(calls, done.timings, bounds)
+        for (call, timing), bound in zip(sent, bounds, strict=False):
             if call.slot.index in self._answers:
-                self._cut_off += timing.cut_off
-                self._bounded += self._answers[call.slot.index] >= call.body["max_tokens"]
+                self._cut_off += not has_ended(call, timing) and timing.output_tokens < bound
+                self._bounded += self._answers[call.slot.index] >= bound
 
     def _settled(self, slots: Sequence[Slot]) -> list[Slot]:
         """Gives each an output length. Those that the pilot did not send borrow the lengths that it saw."""

@@ -17,7 +17,7 @@ SAMPLE = 1000
 _MOST_IN_A_PASS, _MOST_IN_A_WINDOW = 256, 1024
 _FEWEST_REQUESTS = 16
 # A pass is dear from this length on. Under arrivals it must last this many answers to show a backlog.
-_DEAR_S, _DEAR_TIMED_S, _ANSWERS_A_PASS = 30, 120, 10
+_DEAR_S, _DEAR_TIMED_S, _ANSWERS_A_PASS = 15, 120, 10
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S, _FEWEST_STEPS = 20, 240, 250
 
 

@@ -22,6 +22,8 @@ def window_for(plan: WindowPlan, sample: Sequence[Slot], load: Load, kv_tokens: 
     """`kv_tokens` is the cache of the launch that it is to run on."""
     room = kv_tokens / plan.request_cache if kv_tokens else plan.batch.running
     batch = replace(plan.batch, running=max(1, min(plan.batch.running, int(room))))
+    if not batch.cached_share:
+        sample = [replace(slot, kin=None) for slot in sample]
     if (dues := schedule([slot.arrival for slot in sample], load)) is None:
         start, arrivals = closed_start(sample, batch, plan.ahead, plan.fresh, plan.turn), None
     else:

@@ -1,6 +1,5 @@
 """From the command that the user runs today to the nearest one that is safe to measure."""
 
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from autotune.engine.parse import parse_command
 from autotune.engine.secrets import Secrets, hide_secrets
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
-from autotune.tuner.options import Options
+from autotune.tuner.options import Options, model_beside
 from autotune.units import format_size
 
 
@@ -40,8 +39,8 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
             "Nothing names the model to serve.",
             "Add the command that you run today, as in `-- vllm serve MODEL ...`, or --model MODEL.",
         )
-    if not written.container and not folder.samefile(Path()):
-        written = replace(written, model=_model_beside(folder, written.model))
+    if not written.container:
+        written = replace(written, model=model_beside(folder, written.model))
     env = {name: str(int(value) if isinstance(value, bool) else value) for name, value in (options.env or {}).items()}
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z_0-9]*", name) or "\0" in value:
@@ -63,11 +62,6 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
         written, command = (on_devices(each, ",".join(gpu_list(options))) for each in (written, command))
     command, secrets = hide_secrets(command)
     return Given(replace(command, env={name: command.env[name] for name in written.env}), command, secrets, warnings)
-
-
-def _model_beside(folder: Path, model: str) -> str:
-    path = os.path.normpath(folder.resolve() / model)
-    return path if os.path.exists(path) else model  # noqa: PTH110 (Path raises on an overlong name)
 
 
 def gpu_list(options: Options) -> list[str]:

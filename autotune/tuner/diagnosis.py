@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autotune.engine.command import ServeCommand
+from autotune.engine.copies import suggest_copies
 from autotune.engine.devices import visible_devices
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.installation import Installation, inspect_installation
@@ -109,7 +110,11 @@ def _shape(command: ServeCommand, token: str | None, found: Diagnosis, *, here: 
     elif shape.unknown:
         found.unknowns.append(f"autotune does not know {shape.unknown}, so the cache's size is a guess.")
     if shape and speculates(command):
-        found.remarks.append("The drafter's weights and cache are not counted.")
+        found.remarks.append("A separate drafter's weights and cache are not counted.")
+    elif shape and shape.draft_layers:
+        found.remarks.append("The model has an MTP head, which this command does not use. A study tries it.")
+    if suggestion := suggest_copies(command, shape, token):
+        found.remarks.append(suggestion)
     return shape
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import difflib
+import hashlib
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.core.confirmation import DEFAULT_ROUNDS
@@ -24,7 +25,9 @@ from autotune.engine.rules import (
     why_untunable,
 )
 from autotune.engine.secrets import Secrets, complete_secrets, hub_token
+from autotune.engine.shape import ModelShape
 from autotune.engine.space import Space, parse_space
+from autotune.engine.speculation import fakes_acceptance
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
 from autotune.replay.calls import too_long
@@ -36,6 +39,7 @@ from autotune.store.location import open_database
 from autotune.store.store import Store, study_specs
 from autotune.tuner.baseline import read_given
 from autotune.tuner.listener import Listener
+from autotune.tuner.named import check_words, names_of, read_named
 from autotune.tuner.options import Options, complete, reading
 from autotune.tuner.placement import Placement, RayPlacement
 from autotune.units import count, parse_duration
@@ -51,6 +55,9 @@ class Intake:
     placement: Placement
     secrets: Secrets
     store: Store
+    named: dict[str, ModelShape | None]
+    """The other checkpoints and the drafters."""
+    quality_check: tuple[str, ...] = field(repr=False)
 
     @property
     def found(self) -> Survey:
@@ -59,7 +66,11 @@ class Intake:
     def accountant(self) -> Accountant:
         found = self.found
         return Accountant(
-            self.placement.machine(), self.spec.floor, found.shape, takes_what_is_free(found.installation.flags)
+            self.placement.machine(),
+            self.spec.floor,
+            found.shape,
+            takes_what_is_free(found.installation.flags),
+            self.named,
         )
 
 
@@ -93,6 +104,11 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     space, presets = parse_space(options.tune or (), None), parse_presets(options.preset)
     if options.max_drift is not None:
         objective = replace(objective, max_drift=parse_drift(options.max_drift))
+    checkpoints = names_of(options.checkpoint, "--checkpoint", given.command.model)
+    drafters = names_of(options.drafter, "--drafter", given.command.model)
+    check = check_words(options.quality_check, is_remote=bool(options.ray))
+    if fakes_acceptance(given.command):
+        raise InputError("The command fakes the acceptance of drafts.", "Remove `rejection_sample_method`.")
 
     placement = (RayPlacement if options.ray else Placement)(options, listener)
     stack.callback(placement.close)
@@ -105,6 +121,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         raise problem
     if reason := why_invalid(command, shape, machine.gpu_count):
         raise InputError(f"vLLM would refuse this command. {reason}", "Correct the command.")
+    named = read_named(placement, checkpoints, drafters, hub_token(given.command, secrets), listener)
     for warning in (*found.warnings, *given.warnings, *_cautions(found, workload)):
         listener.warn(warning)
 
@@ -126,7 +143,10 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         loads=loads,
         space=space,
         presets=presets,
+        checkpoints=checkpoints,
+        drafters=drafters,
         allow_lossy=bool(options.allow_lossy),
+        quality_check=hashlib.sha256(repr(check).encode()).hexdigest()[:8] if check else None,
         requests=options.requests,
         output_tokens=options.output_tokens,
         max_tokens=options.max_tokens,
@@ -150,7 +170,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     if database.on_network_disk():
         listener.warn(f"{database} is on a network disk, where SQLite can corrupt. Prefer a local --db.")
     store = Store(database, _name(database, spec, options.name, listener))
-    return Intake(options, workload, spec, placement, secrets, store)
+    return Intake(options, workload, spec, placement, secrets, store, named, check)
 
 
 def _most_gpus(command: ServeCommand, space: Space) -> int:
@@ -167,6 +187,8 @@ def _check_space(
                 f"Tuning {name} changes the model's answers.",
                 "Add --allow-lossy, which holds them to the baseline's on your prompts.",
             )
+        if any(fakes_acceptance(command.with_settings({name: value})) for value in values):
+            raise InputError(f"--tune {name} fakes the acceptance of drafts.", "Remove `rejection_sample_method`.")
         known = installation.variables
         if is_variable(name) and name.startswith("VLLM_") and known and name not in known:
             near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))

@@ -1,6 +1,7 @@
 """What the user asks of a study, from the command line, a study file or Python."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -45,7 +46,10 @@ class Options:
 
     tune: Mapping[str, str | Sequence[Value]] | Sequence[str] | None = None
     preset: str | Sequence[str] | None = None
+    checkpoint: str | Sequence[str] | None = None
+    drafter: str | Sequence[str] | None = None
     allow_lossy: bool | None = None
+    quality_check: str | None = None
     max_drift: str | float | None = None
     concurrency: Levels | None = None
     speed: Levels | None = None
@@ -133,7 +137,20 @@ def _read_study_file(path: Path) -> Options:
     for key in ("workload", "db", "vllm"):
         if isinstance(value := content.get(key), str) and "://" not in value and (key != "vllm" or "/" in value):
             content[key] = path.parent / Path(value).expanduser()
-    return _validated(content, where)
+    stored = _validated(content, where)
+    return replace(stored, checkpoint=_beside(path, stored.checkpoint), drafter=_beside(path, stored.drafter))
+
+
+def _beside(study_file: Path, given: str | Sequence[str] | None) -> list[str] | None:
+    names = [given] if isinstance(given, str) else given
+    return [model_beside(study_file.parent, name) for name in names] if names else None
+
+
+def model_beside(folder: Path, model: str) -> str:
+    """A model's folder is relative to the study file that names it."""
+    path = os.path.normpath(folder.resolve() / model)
+    is_there = os.path.exists(path) and not folder.samefile(Path())  # noqa: PTH110 (Path raises on an overlong name)
+    return path if is_there else model
 
 
 def _validated(values: dict[str, Any], where: Callable[[str], str]) -> Options:

@@ -1,15 +1,21 @@
-"""Adds the presets to a study's space: as foreseen before the first launch, and for good after it."""
+"""Adds the presets and the levers to a study: as foreseen before the first launch, and for good after it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from autotune.core.spec import Spec
 from autotune.core.work import Work
+from autotune.engine.command import CHECKPOINT
 from autotune.engine.installation import is_cpu_build
+from autotune.engine.kv_cache import KvCache
+from autotune.engine.levers import levers
+from autotune.engine.logs import Facts
 from autotune.engine.presets import Situation, offered, replica_gpus
-from autotune.engine.rules import TENSOR
+from autotune.engine.rules import TENSOR, gpus_used, speculates
 from autotune.engine.space import Space, default_space
+from autotune.engine.speculation import SPECULATION
 from autotune.planner.site import Site
+from autotune.replay.calls import Slot
 from autotune.workload import Workload
 
 
@@ -20,20 +26,49 @@ def foreseen(spec: Spec, site: Site, workload: Workload) -> tuple[Space, list[st
     return offered(spec.presets, situation_of(spec, site, workload, space, int(workload.sizes.max())))
 
 
-def widened(site: Site, workload: Workload, spec: Spec, work: Work) -> Work:
-    if not spec.presets:
-        return work
-    requests = workload.fetch({slot.index for slot in work.slots})
-    in_flight = work.loads[-1] if spec.load_kind == "concurrency" else len(work.slots)
-    filled = in_flight * fmean(slot.prompt_tokens + (slot.output_tokens or 0) for slot in work.slots)
+def widened(site: Site, workload: Workload, spec: Spec, work: Work, facts: Facts) -> Work:
+    requests, shape = workload.fetch({slot.index for slot in work.slots}), site.accountant.shape
+    is_closed = spec.load_kind == "concurrency"
+    in_flight = work.loads[-1] if is_closed else len(work.slots)
+    filled = in_flight * (work.means.prompt + work.means.answer)
     situation = replace(
         situation_of(spec, site, workload, work.space, max(slot.prompt_tokens for slot in work.slots)),
         sampling_keys=frozenset(key for request in requests for key, value in request.params.items() if value),
         kv_pressure=filled / work.kv_tokens if work.kv_tokens else None,
+        backends=facts.backends,
+        even_batch=0 if is_closed else work.pace.step_s / (work.pace.token_s + work.pace.sequence_s),
     )
     added, left_out = offered(spec.presets, situation)
-    split = replica_gpus(spec.baseline) if TENSOR in added else 0
-    return replace(work, space=work.space | added, left_out=tuple(left_out), split_gpus=split)
+    pulled, spared = levers(replace(situation, space=work.space | added), spec.pulls_levers)
+    pulled |= {CHECKPOINT: spec.checkpoints} if spec.checkpoints else {}
+    work = replace(
+        work,
+        space=work.space | added,
+        levers=pulled,
+        left_out=(*left_out, *spared),
+        split_gpus=replica_gpus(spec.baseline) if TENSOR in added | pulled else 0,
+        token_weight=KvCache(shape, spec.baseline).token_bytes * gpus_used(spec.baseline) / shape.stored_bytes
+        if shape
+        else 0,
+    )
+    may_draft = speculates(spec.baseline) or SPECULATION in work.space | pulled
+    return _ending_by_themselves(work, workload) if may_draft and situation.real_text else work
+
+
+def _ending_by_themselves(work: Work, workload: Workload) -> Work:
+    """Text that is forced past its end repeats itself, which flatters a drafter. A recorded length still caps it."""
+
+    def freed(slots: Sequence[Slot]) -> tuple[Slot, ...]:
+        caps = (slot.output_tokens if workload.output_tokens[slot.index] > 0 else slot.cap for slot in slots)
+        return tuple(replace(slot, natural=True, cap=cap) for slot, cap in zip(slots, caps, strict=True))
+
+    return replace(
+        work,
+        slots=freed(work.slots),
+        held_out=freed(work.held_out),
+        long_replay=freed(work.long_replay),
+        lengths=f"{work.lengths}; they end by themselves, so that speculation is judged fairly",
+    )
 
 
 def situation_of(spec: Spec, site: Site, workload: Workload, space: Space, longest_prompt: int) -> Situation:
@@ -53,4 +88,5 @@ def situation_of(spec: Spec, site: Site, workload: Workload, space: Space, longe
         prefix_sharing=workload.prefix_sharing(),
         real_text=not spec.workload.synthetic and not spec.output_tokens,
         allow_lossy=spec.allow_lossy,
+        drafters=spec.drafters,
     )

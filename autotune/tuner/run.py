@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from autotune.core.study import Activity, Entry, Study
+from autotune.engine.copies import suggest_copies
 from autotune.engine.flags import Catalogue
-from autotune.engine.secrets import complete_secrets
+from autotune.engine.secrets import complete_secrets, hub_token
 from autotune.engine.shape import is_harmony
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.guarded import boot_id, end_leftovers
@@ -66,6 +67,10 @@ class Run:
         listener.opened(
             study, Opening(self.store, self._planner, names, *presets.foreseen(study.spec, site, intake.workload))
         )
+        if study.work is None and study.spec.pulls_levers and not study.spec.checkpoints:
+            token = hub_token(study.spec.baseline, self._secrets)
+            if suggestion := suggest_copies(study.spec.baseline, accountant.shape, token):
+                listener.note(suggestion)
         if study.work is None and (budget := accountant.budget(study.spec.baseline)) and (doubt := budget.tight()):
             listener.warn(f"The baseline may not start. {doubt} That is an estimate, so it is tried.")
         if not intake.placement.remote and (others := other_studies()):
@@ -82,10 +87,11 @@ class Run:
             machine=self._accountant.machine,
             secrets=self._secrets,
             log_path=self.store.log_path,
-            with_presets=partial(presets.widened, self._planner.site, workload),
+            widened=partial(presets.widened, self._planner.site, workload),
             now=time.time,
             harmony=shape.harmony if (shape := self._accountant.shape) else is_harmony(study.spec.baseline.model),
             shape=shape,
+            quality_check=self._intake.quality_check,
             launch_numbers=itertools.count(len(study.launches)),
         )
         pool = Pool(placement.workers, context, placement.substitute, self._listener.activity)

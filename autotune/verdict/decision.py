@@ -23,6 +23,8 @@ _CHANGE_RISK = 0.05
 # Two rounds are enough if each shows this gain, and their interval at this risk clears none. Where a ratio's noise is
 # up to 25%, chance does both in under 0.2% of studies.
 _LARGE_GAIN, _LARGE_GAIN_RISK = 1.5, 0.025
+# This gain will do if no side moved by more than this between them. Chance does all that in under 0.4% of studies.
+_CLEAR_GAIN, _CALM = 1.15, 1.05
 # A tail of latency is noisier than that. Even at 60%, chance makes this factor twice in under 0.02% of studies.
 _FAR_BEHIND = 3
 # A finalist that is this far behind in each of two rounds will not catch up. Where rounds are dear, it must lead.
@@ -108,10 +110,22 @@ class _Look:
         terms, decision = self.terms, self.decision()
         if decision.finding != "gain" or decision.winner is None or not holds_throughput(decision):
             return False
-        far_ahead = all(min(self._ratios(decision.winner, side)) > _LARGE_GAIN for side in terms.rivals)
+        enough = _CLEAR_GAIN if self._is_calm() else _LARGE_GAIN
+        far_ahead = all(min(self._ratios(decision.winner, side)) > enough for side in terms.rivals)
         within_limits = all(each[decision.winner].result.excess(terms.objective) <= 0 for each in self.rounds)
         # Two rounds can fail to prove a change that pays, so none that seems to is dropped yet.
         return far_ahead and within_limits and self._gain(terms.finalist, decision.winner).ratio < _CLOSE_CALL
+
+    def _is_calm(self) -> bool:
+        """Whether the rounds are dear, and each side's two agree."""
+        terms, (first, second) = self.terms, self.rounds
+        apart = (
+            ratio(first[side].result, second[side].result, terms.metric, terms.objective.latency)
+            for side in terms.sides
+        )
+        return is_dear(self.study, self.study.trials[terms.finalist]) and all(
+            1 / _CALM < each < _CALM for each in apart
+        )
 
     def plainly_unfit(self) -> Decision | None:
         """If in each round the finalist met every limit, and the baseline missed one by far more than luck could."""

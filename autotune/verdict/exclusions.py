@@ -8,7 +8,7 @@ from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.engine.memory import as_demanding, breaks_bound
 from autotune.engine.rules import answer_changes
-from autotune.replay.answers import Drift
+from autotune.replay.drift import Drift
 
 
 def culprit(study: Study, mishap: Measurement) -> ServeCommand:

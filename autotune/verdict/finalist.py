@@ -106,7 +106,7 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
             trial for trial in own if not trial.failure and study.is_above_floor(trial) and not is_barred(study, trial)
         ]
 
-    bridge = usable(spec.baseline) if baseline and baseline.load != finalist.load else []
+    bridge = usable(spec.baseline) if baseline and needs_bridge(study, finalist) else []
     simpler = [trial for command in less_one_change(study, finalist.command) for trial in usable(command)]
     doubtful = [trial for trial in simpler if not trial.baseline and lead(study, finalist, trial)[1] < _CLEAR_LEAD]
     return Confirmation(
@@ -144,10 +144,22 @@ def _is_open_to_proof(decision: Decision) -> bool:
     return decision.finding in ("no gain", "load", "one round") or not holds_throughput(decision)
 
 
+def needs_bridge(study: Study, trial: Measurement) -> bool:
+    """Whether the trial's load could explain its lead. A lower one adds no throughput where loads are searched."""
+    if not (baseline := baseline_point(study)):
+        return True
+    had_its_pick = bool(study.work and study.work.ladder) and study.is_feasible(baseline)
+    if had_its_pick and trial.load < baseline.load:
+        return lead(study, trial, baseline)[0] != "throughput"
+    return trial.load != baseline.load
+
+
 def _can_be_compared(study: Study, trial: Measurement) -> bool:
     """Whether it is known how the baseline does at the trial's load, if only that it fails."""
     own = (each for each in study.counted if each.baseline)
-    return any(each.load == trial.load or (each.failure and each.failure.at_start) for each in own)
+    return (bool(baseline_point(study)) and not needs_bridge(study, trial)) or any(
+        each.load == trial.load or (each.failure and each.failure.at_start) for each in own
+    )
 
 
 def _least_lead(study: Study, terms: Confirmation, decision: Decision) -> float:

@@ -7,7 +7,8 @@ import pytest
 from harness import REAL_COMMAND, REAL_ENV, ROOT, real_vllm
 from inprocess import invoke, show, study
 
-from autotune.replay.answers import Step, compare
+from autotune.replay.answers import Reply, Step
+from autotune.replay.drift import compare, worst_drift
 
 LOSSY = ("--allow-lossy", "--tune", "kv-cache-dtype=auto,fp8", "--tune", "max-num-seqs=1,2", "--trials", "9")
 
@@ -25,6 +26,40 @@ def test_answers_are_compared_until_they_part():
 def test_a_close_call_that_flips_is_little_drift_and_nonsense_is_much():
     assert compare([(step(a=0.501, b=0.499),)], [(step(a=0.499, b=0.501),)]).distance < 0.01
     assert compare([(step(a=0.9, b=0.05),)], [(step(x=0.001, y=0.001),)]).distance > 0.9
+
+
+SURE, MOVED, LOST = step(a=0.9, b=0.05), step(a=0.6, b=0.35), step(x=0.1, y=0.1)
+SOUND = {
+    "beginnings": Reply((SURE,) * 32),
+    "long answers": Reply((SURE,) * 192),
+    "long prompts": Reply((SURE,) * 32),
+    "structured output": Reply((), parses=True),
+    "a repeated prefix": Reply((SURE,) * 32),
+}
+
+
+@pytest.mark.parametrize(
+    ("part", "damaged"),
+    [
+        ("long prompts", Reply((MOVED,) * 32)),
+        ("a repeated prefix", Reply((LOST,) * 32)),
+        ("long answers", Reply((SURE,) * 100 + (MOVED,) * 92)),
+        ("long answers", Reply((SURE,) * 40 + (step(b=0.48, a=0.47),) + (LOST,) * 151)),
+        ("structured output", Reply((), parses=False)),
+    ],
+)
+def test_damage_to_one_part_is_not_averaged_away(part, damaged):
+    drift = worst_drift(list(SOUND), list(SOUND.values()), list((SOUND | {part: damaged}).values()), 0)
+    assert (drift.part, drift.net > 0.1) == (part, True)
+
+
+def test_long_answers_that_part_at_a_close_call_have_not_drifted():
+    def replies(close_call):
+        return list(
+            (SOUND | {"long answers": Reply((SURE,) * 40 + (close_call,) + (step(c=0.8, d=0.1),) * 151)}).values()
+        )
+
+    assert worst_drift(list(SOUND), replies(step(a=0.48, b=0.47)), replies(step(b=0.48, a=0.47)), 0).net < 0.01
 
 
 def test_too_much_drift_is_infeasible_and_not_launched_again(project):

@@ -26,7 +26,7 @@ def test_the_estimate_after_the_pilot_is_within_a_quarter(case):
         if (study := (simulation := Simulation(scenario)).run(kill_after=steps)).work:
             break
     # What a flag other than the batch limits gains cannot be foreseen, so the plan also has a time for a large gain.
-    rounds = 2 if case == "timed" else None
+    rounds = 2 if case in ("timed", "slow passes") else None
     assert simulation.planner.budget(study).remaining_s(rounds) == pytest.approx(
         whole.spent_s - study.spent_s, rel=0.25
     )

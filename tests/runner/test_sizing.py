@@ -34,7 +34,7 @@ def pilot(lengths, cut_at, bound=100_000):
     timings = [
         Timing(0, 0, 0, 1, 2, 1, min(size, cut_at, bound), cut_off=cut_at < min(size, bound)) for size in lengths
     ]
-    return list(answer_lengths(calls, timings).values())
+    return list(answer_lengths(calls, timings, [bound] * len(calls)).values())
 
 
 def test_answers_that_were_not_waited_for_get_their_likely_lengths():

@@ -12,19 +12,22 @@ from autotune.core.objective import NEAR_BEST
 from autotune.engine.command import Settings
 from autotune.engine.live import LIVE_FLAGS, SEQS
 from autotune.engine.space import Space, every_setting, size
-from autotune.planner.capacity import most_sequences
+from autotune.planner.capacity import family, most_sequences
 from autotune.planner.contest import Contest
 from autotune.planner.costs import Costs
 from autotune.planner.launches import can_reuse
 from autotune.planner.search.loads import steps_to
 from autotune.planner.search.space import SMALL, SearchSpace
 from autotune.planner.search.surrogate import Prospect, Surrogate, merit
+from autotune.verdict.finalist import best_of
 from autotune.verdict.front import choose, nearest_miss
-from autotune.verdict.standing import baseline_point, has_answer
+from autotune.verdict.standing import baseline_point, contenders, has_answer
 
 _WORTHWHILE = math.log(1 + NEAR_BEST)
 # A further change to the command must promise this much more, and so must a job that costs one launch more.
 _A_CHANGE, _A_LAUNCH = 0.015, 0.01
+# Doubt alone buys no job that costs half a launch or more: only this much of it counts.
+_DEAR_DOUBT = 0.02
 # The share of the doubt that counts in choosing among those that could gain.
 _CURIOSITY = 0.3
 # Those within this of the best score are left to Optuna, and those within the other are worth costing.
@@ -63,6 +66,11 @@ class Guide:
         prospects = self._unsettled(self.surrogate.prospects(study, trials, rival))
         best = max(prospects, key=lambda each: _score(each, rival))
         return best.trial if not rival or self._gain(best, rival) > _WORTHWHILE else None
+
+    @property
+    def best_gain(self) -> float:
+        """The most that a batch limit or a load may gain, as a share."""
+        return math.expm1(min(max((self._gain(each, self._leader) for each in self._prospects), default=0), 5))
 
     def shortlist(self) -> list[Attempt]:
         """Empty when nothing could gain enough. That is believed only after an alternative has tested the model."""
@@ -109,13 +117,17 @@ class Guide:
         trials += steps_to(space, top.trial, after=trials)
         if top.likely - level < _WORTHWHILE:
             return trials, Contest((baseline,), 1, None)
-        bridge = [space.trial({}, top.trial.load)] if top.trial.load != baseline.load else []
+        bridge = [space.trial({}, top.trial.load)] if top.trial.load > baseline.load else []
         trials += [each for each in bridge if each.load in space.unmeasured_loads({})]
         return trials, Contest((baseline, *bridge, top.trial), 2, math.exp(min(top.likely - level, 5)))
 
     @cached_property
     def _leader(self) -> Measurement | None:
-        return choose(self.space.study, self.space.study.feasible) or nearest_miss(self.space.study)
+        study = self.space.study
+        # A lever that has earned nothing must not carry the search off to its engine.
+        simplest = best_of(study, contenders(study)) if study.work and study.work.levers else None
+        kin = [each for each in study.feasible if not simplest or family(each.command) == family(simplest.command)]
+        return choose(study, kin) or nearest_miss(study)
 
     @cached_property
     def _anchor(self) -> Attempt:
@@ -180,7 +192,12 @@ class Guide:
         if not rival:
             return math.inf
         further = len(study.changes(prospect.trial.command)) - len(study.changes(rival.command))
-        return prospect.hope - merit(study, rival) - _A_CHANGE * max(0, further)
+        level, hope = merit(study, rival) + _A_CHANGE * max(0, further), prospect.hope
+        # One that is likely to miss a limit, or a rival that does, leaves only hope to go by.
+        is_comparable = study.is_feasible(rival) and prospect.likely > level - 1
+        if is_comparable and hope > level and self._cost_s(prospect.trial) > self.costs.launch_s(study) / 2:
+            hope = min(hope, prospect.likely + _DEAR_DOUBT)
+        return hope - level
 
     def _price(self, prospect: Prospect) -> float:
         return _A_CHANGE * len(self.space.study.changes(prospect.trial.command))

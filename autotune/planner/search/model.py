@@ -13,7 +13,8 @@ from autotune.core.objective import Axis
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import LIVE_FLAGS
-from autotune.planner.capacity import cache_tokens, expected_request_cache, limits_of, request_cache
+from autotune.planner.capacity import cache_tokens, expected_request_cache, limits_of, need_of, request_cache
+from autotune.planner.drafting import drafting_of
 from autotune.predict import Forecast, Job, Limits, Model, Observation, fit, simulate
 from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load, schedule
@@ -53,11 +54,13 @@ def modelled_limits(study: Study, command: ServeCommand, load: Load, launched: S
     seqs, tokens, chunk = map(limits_of(study, command).__getitem__, LIVE_FLAGS)
     if cache := cache_tokens(study, launched or command):
         # Where requests take more of the cache than their lengths explain, it is as if it were smaller.
-        steps = round(math.log(expected_request_cache(study) / request_cache(study), _CACHE_STEP))
+        steps = round(math.log(expected_request_cache(study, command) / request_cache(study, command), _CACHE_STEP))
         cache = max(1, round(cache * _CACHE_STEP**steps))
     # A limit above the requests in flight changes nothing, so such settings share one simulation.
     most = int(load.level) if load.kind == "concurrency" else seqs
-    return Limits(min(seqs, most), tokens, chunk, cache, need=study.work.need)
+    return Limits(
+        min(seqs, most), tokens, chunk, cache, need=need_of(study, command), drafting=drafting_of(study, command)
+    )
 
 
 class EngineModel:
@@ -73,6 +76,8 @@ class EngineModel:
         self._work, self._axis = study.work, study.spec.objective.latency
         engines = [trial.result.engine for trial in trials if trial.result.engine]
         self._cached_share = median([engine.cache_hit_rate or 0 for engine in engines] or [self._work.prefix_sharing])
+        if any(each.command.get("enable-prefix-caching") is False for each in probed):
+            self._cached_share = 0
         self._forecasts: dict[Place, Forecast] = {}
         evidence = [self._observation(study, trial) for trial in trials]
         evidence += [each for launch in probed for each in _observations(study, launch)]

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from autotune.core.measurement import Attempt, Measurement
 from autotune.engine.command import Settings, same
 from autotune.engine.live import LIVE_FLAGS
+from autotune.engine.rules import DATA
 from autotune.engine.space import every_setting
 from autotune.planner.search.convergence import settings_to_go
 from autotune.planner.search.guide import Guide
+from autotune.planner.search.levers import Levers
 from autotune.planner.search.loads import next_load, next_speed, steps_to
 from autotune.planner.search.sampler import propose, snapped
 from autotune.planner.search.twins import roomiest_first
 from autotune.planner.site import is_live
-from autotune.verdict.finalist import best_of, is_worth_rounds, less_one_change, next_finalist
+from autotune.verdict.finalist import best_of, is_worth_rounds, less_one_change, needs_bridge, next_finalist
 from autotune.verdict.front import choose
 from autotune.verdict.judge import judge
 from autotune.verdict.standing import contenders
@@ -36,6 +38,12 @@ class Search:
         for trial in self._cut_short():
             if trial.load in space.unmeasured_loads(trial.settings):
                 return space.trial(trial.settings, trial.load)
+        chance = next(iter(Levers(guide).chances), None)
+        is_first = chance and guide.leads and not (space.is_small or chance.lossy) and chance.gain > guide.best_gain
+        return (None if is_first else self._in_space()) or (steps_to(space, chance.trial)[0] if chance else None)
+
+    def _in_space(self) -> Attempt | None:
+        space, guide = self.space, self._guide
         if self._has_converged():
             return None
         if guide.leads and (shortlist := guide.shortlist()):
@@ -74,7 +82,8 @@ class Search:
         if best.baseline or not is_worth_rounds(study, best):
             return []
         others = [study.changes(command) for command in less_one_change(study, best.command)] * bool(study.spec.rounds)
-        wanted = [each for each in (*others, {}) if best.load in space.unmeasured_loads(each)]
+        wanted = [each for each in others if each] + [{}] * needs_bridge(study, best)
+        wanted = [each for each in wanted if best.load in space.unmeasured_loads(each)]
         return [space.trial(each, best.load) for each in sorted(wanted, key=lambda each: not self._is_served(each))]
 
     def _baseline_trial(self) -> Attempt | None:
@@ -99,7 +108,7 @@ class Search:
 
     def _is_in_space(self, settings: Settings) -> bool:
         command = self._study.command_for(settings)
-        return all(
+        return settings.keys() <= self.space.values.keys() | {DATA} and all(
             any(same(command.setting(name), each) for each in values) for name, values in self.space.values.items()
         )
 

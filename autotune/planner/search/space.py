@@ -11,12 +11,12 @@ from autotune.core.measurement import Attempt, Measurement
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand, Settings
 from autotune.engine.live import LIVE_FLAGS
-from autotune.engine.rules import answer_changes, lossy_changes, speculates, why_invalid
+from autotune.engine.rules import gated_changes, lossy_changes, speculates, why_invalid
 from autotune.engine.space import Space, default_space, every_setting, size
 from autotune.planner.capacity import most_sequences
 from autotune.planner.site import Site
 from autotune.runner.sizing import PILOT_IN_FLIGHT
-from autotune.verdict.exclusions import culprit, known_drifts, ruled_out
+from autotune.verdict.exclusions import culprit, ruled_out
 from autotune.verdict.front import choose
 
 # Until an engine has started, neither the loads nor the KV capacity is known.
@@ -81,7 +81,8 @@ class SearchSpace:
         # A lossy engine cannot be the first to run, since the first gives the answers that all are held to.
         if study.work is None and lossy_changes(command, baseline):
             return []
-        if self._drifting and answer_changes(command, baseline) in self._drifting:
+        changes = study.changes(command).items() if self._drifting else {}.items()
+        if any(suspects.items() <= changes for suspects in self._drifting):
             return []
         return [load for load in self.loads if all(each.load != load for each in made)]
 
@@ -118,7 +119,7 @@ class SearchSpace:
         command, accountant, reason = trial.command, self.site.accountant, None
         if not trial.baseline:
             started = (launch.command for launch in self.study.launches if launch.start_s)
-            reason = why_invalid(command, accountant.shape, accountant.machine.gpu_count)
+            reason = why_invalid(command, accountant.shape_of(command), accountant.machine.gpu_count)
             reason = reason or accountant.why_not(command, self.study.spec.baseline, started)
         return reason or ruled_out(self.study, command, trial.load)
 
@@ -145,9 +146,13 @@ class SearchSpace:
         return choose(self.study, self.study.feasible)
 
     @cached_property
-    def _drifting(self) -> set[str]:
-        limit = self.study.spec.objective.max_drift
-        return {kind for kind, drift in known_drifts(self.study).items() if drift.net > limit}
+    def _drifting(self) -> list[Settings]:
+        """The changes that have failed the quality gate."""
+        study, limit = self.study, self.study.spec.objective.max_drift
+        failed = (
+            each for each in study.trials if each.observed and each.observed.drift and each.observed.drift.net > limit
+        )
+        return [gated_changes(each.command, study.spec.baseline) for each in failed]
 
     @cached_property
     def _deciding_loads(self) -> Sequence[float]:

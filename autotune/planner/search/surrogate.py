@@ -11,7 +11,8 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
-from autotune.planner.capacity import family
+from autotune.engine.rules import speculates
+from autotune.planner.capacity import engine_kind
 from autotune.planner.search.model import EngineModel, Place, place_of, predicted
 from autotune.predict import Forecast
 from autotune.replay.throughput import Floats
@@ -26,6 +27,8 @@ _FIRST_FIT, _MOST_FITTED, _RIGHT = 3, 6, 0.04
 _FIRST_DOUBT, _FIRST_LATENCY_DOUBT, _LARGEST_MISS = 0.05, 0.1, 0.7
 # Misses are alike within about this many doublings. In their variance: what all places share, and one trial's noise.
 _REACH, _SHARED, _NOISE = 1.2, 4, 0.1
+# How much a doubling of each of a place's sizes matters. Its cache only tells it apart. Drafting sets it far off.
+_SCALES = (1, 0.25, 0.25, 1, 1e-3, 15, 0.4)
 # Under a goal of throughput, half the latency is worth about 2% of it.
 _LATENCY_WEIGHT = 0.03
 # What missing a limit costs a merit: more than any place can make up for.
@@ -56,13 +59,16 @@ def merit(study: Study, trial: Measurement) -> float:
 def wants_probes(study: Study, trial: Attempt) -> bool:
     """In a study that probes at all: whether the trial's launch can show a much larger batch than its kind has."""
     shown = max((probe.sequences for each in _probed(study, trial.command) for probe in each.probes), default=0)
+    if speculates(trial.command):
+        # Filler would be drafted unlike any text.
+        return False
     return any(each.probes for each in study.launches) and probed_sequences(trial, study.spec.load_kind) > 2 * shown
 
 
 class Surrogate:
     """Each model is a function of the study alone, so a resumed study trusts it as an unbroken one would.
 
-    A model serves the commands that differ from `command` only in their batch limits.
+    A model serves the commands that differ from `command` only in their batch limits and their drafting.
     """
 
     def __init__(self) -> None:
@@ -73,6 +79,10 @@ class Surrogate:
 
     def is_trusted(self, study: Study, command: ServeCommand) -> bool:
         return len(errors := self._errors(study, command)) < _TESTS or median(errors) <= _POOR
+
+    def can_judge(self, study: Study, command: ServeCommand) -> bool:
+        """Whether it knows the parts of a step well enough to pass a drafter over unseen."""
+        return bool(_probed(study, command)) and self.is_trusted(study, command)
 
     def is_tested(self, study: Study, command: ServeCommand) -> bool:
         """Whether it has predicted trials that it had not seen. Probes are so unlike trials that one tells."""
@@ -87,7 +97,7 @@ class Surrogate:
         def survey(among: Sequence[Attempt]) -> tuple[Floats, Floats]:
             places = [place_of(study, each) for each in among]
             rows = [(_position(place, model.forecast(*place)), _figures(study, model, place)) for place in places]
-            return np.array([row[0] for row in rows]).reshape(-1, 5), np.array([row[1] for row in rows])
+            return np.array([row[0] for row in rows]).reshape(-1, len(_SCALES)), np.array([row[1] for row in rows])
 
         known, theirs = survey(trials)
         unknown, figures = survey(candidates)
@@ -107,7 +117,9 @@ class Surrogate:
 
         # A trial that was stopped settles the matter too.
         ran = [each for each in study.counted if each.state in ("complete", "stopped") and each.launch is not None]
-        settled = {tuple(row) for row in survey([each for each in ran if family(each.command) == family(command)])[0]}
+        settled = {
+            tuple(row) for row in survey([each for each in ran if engine_kind(each.command) == engine_kind(command)])[0]
+        }
         return [
             Prospect(trial, float(low), float(high), tuple(position) in settled)
             for trial, low, high, position in zip(
@@ -144,17 +156,17 @@ class Surrogate:
 
 def _trials(study: Study, command: ServeCommand) -> list[Measurement]:
     """A window that fell behind shows only the start of a backlog, so its latency is no long job's."""
-    own = family(command)
-    kin = (trial for trial in study.measured if family(trial.command) == own)
+    own = engine_kind(command)
+    kin = (trial for trial in study.measured if engine_kind(trial.command) == own)
     return [trial for trial in kin if not (trial.result.window and trial.result.metrics.kept_up is False)]
 
 
 def _probed(study: Study, command: ServeCommand) -> list[LaunchRecord]:
     """The first launch, and each later one that has shown a larger batch."""
-    own, largest, launches = family(command), 0, []
+    own, largest, launches = engine_kind(command), 0, []
     for launch in study.launches:
         batch = max((probe.sequences for probe in launch.probes), default=0)
-        if batch > largest and family(launch.command) == own:
+        if batch > largest and engine_kind(launch.command) == own:
             largest = batch
             launches.append(launch)
     return launches
@@ -183,9 +195,12 @@ def _position(place: Place, forecast: Forecast) -> Floats:
     limits, load = place
     chunk = min(limits.long_prefill_token_threshold or math.inf, forecast.largest_step)
     cache = limits.kv_tokens if limits.kv_tokens and forecast.peak_kv_use > 0.9 else None
-    sizes = forecast.peak_running, forecast.largest_step, chunk, load.level, cache or 1
-    # Requests that only queue change little. The last only tells apart places that the cache limits differently.
-    return np.log2(sizes) * (1, 0.25, 0.25, 0.1 if load.kind == "concurrency" else 1, 1e-3)
+    queue = load.level**0.1 if load.kind == "concurrency" else load.level
+    drafts = 1 + limits.drafting.drafts
+    return (
+        np.log2([forecast.peak_running, forecast.largest_step, chunk, queue, cache or 1, min(drafts, 1.1), drafts])
+        * _SCALES
+    )
 
 
 def _corrected(known: Floats, misses: Floats, unknown: Floats, anchor: Floats | None) -> tuple[Floats, Floats]:

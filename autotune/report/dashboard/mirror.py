@@ -38,7 +38,11 @@ class Mirror:
         """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
         objective = study.spec.objective
         terms = [axis_name(study), *objective.slos, f"a memory floor of {study.spec.floor:,} bytes"]
-        terms += [f"a drift of {objective.max_drift:g}"] if study.spec.allow_lossy else []
+        terms += (
+            [f"a drift of {objective.max_drift:g}"]
+            if study.spec.allow_lossy or (study.work and study.work.reference)
+            else []
+        )
         terms += ["the throughput of a long job"] if study.spec.estimator != "format 1" else []
         judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * study.spec.live_set_aside]))
         with quiet(), self._store.database.explained():
@@ -80,7 +84,8 @@ class Mirror:
 
     def _add(self, copy: optuna.Study, study: Study, trial: Measurement, note: str) -> None:
         work, spec = study.work, study.spec
-        space = work.space if work else spec.space
+        levers = {name: (spec.baseline.setting(name), *values) for name, values in work.levers.items()} if work else {}
+        space = work.space | levers if work else spec.space
         # Optuna ranks only the parameters that every trial has, so the baseline gets what the engine resolved.
         resolved = next((each.limits for each in study.launches if each.number == trial.launch), None)
         settings: Settings = {
@@ -88,7 +93,8 @@ class Mirror:
             for name, value in (resolved or {}).items()
             if value and name in space and all(isinstance(each, int) for each in space[name])
         }
-        settings = {name: UNSET for name, values in space.items() if UNSET in values} | settings | trial.settings
+        unset = {name: UNSET for name, values in space.items() if UNSET in values}
+        settings = unset | {name: trial.command.setting(name) for name in levers} | settings | trial.settings
         params = {
             name: _param(settings[name], space[name], spec.baseline.get(name)) for name in space if name in settings
         }

@@ -55,12 +55,17 @@ def about_flags(study: Study, trial: Measurement) -> list[str]:
     if (lossy := lossy_changes(trial.command, spec.baseline)) and drift:
         found.append(
             f"Changing {' and '.join(lossy)} changes the model's answers, by a drift of {drift.net:.1%}. "
-            "That compares how a few answers begin, and is no test of accuracy."
+            "That compares a few answers, and is no test of accuracy: --quality-check runs your own."
+        )
+    ratio = 1 if trial.launch is None else study.launches[trial.launch].token_ratio
+    if abs(ratio - 1) > 0.02:
+        found.append(
+            f"This checkpoint makes {ratio - 1:+.0%} tokens of the same prompts, so its template or tokenizer differs."
         )
     if changes_speculation(study, trial.command) and (spec.output_tokens or spec.workload.synthetic):
         cause = "--output-tokens forces answers past their end" if spec.output_tokens else "The workload has no text"
         found.append(
-            f"{cause}, and such text repeats itself, which flatters speculation. "
+            f"{cause}, and a drafter fares differently on such text, which often flatters speculation. "
             "Measure it on real prompts, with answers of their own length."
         )
     return found + [f"With these flags vLLM warns: {text}" for text in _new_warnings(study, trial.command)]

@@ -2,10 +2,12 @@
 
 import math
 
+from autotune.core.spec import Spec
 from autotune.core.study import Study
 from autotune.core.work import Work
 from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.space import describe_space, size
+from autotune.engine.speculation import SPECULATION, drafter_of
 from autotune.guard.budget import Accountant
 from autotune.planner.budget import Budget
 from autotune.planner.planner import Planner
@@ -37,7 +39,7 @@ def outline(study: Study, opening: Opening) -> Rows:
         ("Guard", _guard(study, accountant)),
         ("Store", f"{opening.store.database}, seed {spec.seed}"),
     ]
-    if spec.allow_lossy:
+    if spec.allow_lossy or spec.checkpoints or spec.quality_check:
         rows.append(
             ("Quality", f"answers may drift {spec.objective.max_drift:.1%} from the baseline's, beyond its own noise")
         )
@@ -55,7 +57,11 @@ def outline(study: Study, opening: Opening) -> Rows:
         ("Search", "; ".join(describe_space(spec.space)) or f"{SEQS} and {TOKENS}, with ranges {_LATER}"),
         *([("Presets", "; ".join(describe_space(presets)))] if presets else []),
         *(("Left out", text) for text in opening.left_out),
-        *([] if spec.presets else [("Left out", "every other flag; --preset all adds those that could help")]),
+        *([("Levers", _levers_to_come(spec))] if spec.pulls_levers or spec.checkpoints or spec.drafters else []),
+        *(
+            [("Left out", "every other flag; --preset all adds those that could help")]
+            * bool(spec.space and not spec.presets)
+        ),
         ("Loads", _loads(study, spec.loads) or _LATER),
         ("Requests", f"{spec.requests:,} a trial" if spec.requests else _LATER),
         ("Answers", f"{spec.output_tokens:,} tokens" if spec.output_tokens else pilot),
@@ -80,6 +86,7 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         )
     return [
         ("Search", f"{'; '.join(describe_space(work.space))} ({size(work.space):,} settings)"),
+        *(("Lever", text) for text in _levers(study, work)),
         *(("Left out", text) for text in work.left_out),
         ("Loads", _ladder(study, work) if work.ladder else _loads(study, work.loads)),
         *([("Trial", f"{each_trial(work).lower()}; end-to-end times are projected")] if work.window_s else []),
@@ -100,6 +107,28 @@ def _guard(study: Study, accountant: Accountant) -> str:
 
 def _loads(study: Study, loads: tuple[float, ...]) -> str:
     return ", ".join([*(f"{load:g}" for load in loads[:-1]), *(str(study.load_of(top)) for top in loads[-1:])])
+
+
+def _levers_to_come(spec: Spec) -> str:
+    own = ["speculation, kernels, the layout, and what the command gets wrong, where they could gain"]
+    named = (
+        f"the {kind} {name}"
+        for kind, names in (("checkpoint", spec.checkpoints), ("drafter", spec.drafters))
+        for name in names
+    )
+    return "; ".join([*own * spec.pulls_levers, *named])
+
+
+def _levers(study: Study, work: Work) -> list[str]:
+    depths = dict[str, list[str]]()
+    for config in work.levers.get(SPECULATION, ()):
+        if drafter := drafter_of(study.command_for({SPECULATION: config})):
+            depths.setdefault(drafter.name, []).append("by the load" if drafter.tapers_from else str(drafter.depth))
+    others = {name: values for name, values in work.levers.items() if name != SPECULATION}
+    return [
+        *(f"drafting with {name}, at depth {', '.join(each)}" for name, each in depths.items()),
+        *describe_space(others),
+    ]
 
 
 def _ladder(study: Study, work: Work) -> str:

@@ -6,25 +6,22 @@ from statistics import fmean
 
 from autotune.core.confirmation import Decision
 from autotune.core.gain import ratio
-from autotune.core.measurement import Attempt, Measurement
+from autotune.core.measurement import Attempt
 from autotune.core.objective import NEAR_BEST, Metric
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.rules import gpus_used
 from autotune.planner.contest import open_contest
 from autotune.planner.costs import Costs
-from autotune.report.text.caveats import caveats, changes_speculation, failed_checks
+from autotune.report.text.caveats import caveats, failed_checks
+from autotune.report.text.changes import about_loss, about_quality, about_speculation, about_worth, levers_left
 from autotune.report.text.client import client_advice, job_seconds
 from autotune.report.text.lines import change, figures, metric_name, percent, point, settings_of
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
-from autotune.verdict.exclusions import known_drifts
 from autotune.verdict.front import choose, eligible, nearest_miss
 from autotune.verdict.judge import Verdict, judge, live_misled
 from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing, untried
-
-# A single trial that is this far ahead is worth a word.
-_HELPS = 1.1
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,9 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
         details.append(f"The baseline, at {study.load_of(baseline.load)}: {figures(study, verdict.against)}.")
     if verdict.answer == "no answer yet":
         return details + _what_is_missing(study)
-    details += _evidence(study, verdict) + _speculation(study) + _per_gpu(study, verdict) + _quality(study, winner)
+    details += _evidence(study, verdict) + about_worth(study, winner, verdict.metric) + about_speculation(study)
+    details += _per_gpu(study, verdict) + about_loss(study, winner, verdict.metric) + about_quality(study, winner)
+    details += [f"Not tried: {text}." for text in levers_left(study, winner)]
     if objective.slos:
         share = fmean((each.goodput(objective) or 0) / each.throughput for each in verdict.figures)
         details.append(
@@ -181,25 +180,6 @@ def _ruled_out(study: Study, metric: Metric) -> str:
     return f"{tried} For the best of them, {limit} is ruled out."
 
 
-def _speculation(study: Study) -> list[str]:
-    """It helps at one load and hurts at the next, so a verdict at one load does not tell all."""
-    objective, baselines = study.spec.objective, {each.load: each.result for each in study.measured if each.baseline}
-    metric: Metric = "latency" if objective.goal == "latency" else "throughput"
-    best: dict[float, float] = {}
-    for trial in study.measured:
-        if trial.load in baselines and changes_speculation(study, trial.command):
-            lead = ratio(trial.result, baselines[trial.load], metric, objective.latency)
-            best[trial.load] = max(best.get(trial.load, 0), lead)
-    if not (helped := [load for load, lead in best.items() if lead > _HELPS]):
-        return []
-    top = max(helped)
-    beyond = "" if top == max(best) else ", and not above it"
-    return [
-        f"Speculation helps up to {study.load_of(top)}{beyond}: there one trial showed "
-        f"{metric_name(study, metric)} {percent(best[top], metric)}."
-    ]
-
-
 def _headroom(study: Study, verdict: Verdict) -> list[str]:
     if not verdict.headroom:
         return []
@@ -233,21 +213,6 @@ def _per_gpu(study: Study, verdict: Verdict) -> list[str]:
     if ours != theirs and verdict.against:
         return [f"{text}, against {point(study, verdict.against)[0] / theirs:,.1f} for the baseline's {theirs}."]
     return [f"{text}."] if ours > 1 else []
-
-
-def _quality(study: Study, winner: Measurement) -> list[str]:
-    limit, lines = study.spec.objective.max_drift, []
-    if drift := winner.result.drift:
-        lines.append(
-            f"Its answers drift {drift.net:.1%} from the baseline's, beyond the {drift.noise:.1%} by which the "
-            f"baseline differs from itself; the limit is {limit:.1%}. Both chose the same token at "
-            f"{drift.agreement:.1%} of {drift.steps} steps."
-        )
-    return lines + [
-        f"{kind} is ruled out: its answers drift {drift.net:.1%} from the baseline's, and the limit is {limit:.1%}."
-        for kind, drift in known_drifts(study).items()
-        if drift.net > limit
-    ]
 
 
 def _fallen(study: Study) -> list[str]:

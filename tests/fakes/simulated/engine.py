@@ -11,6 +11,8 @@ import numpy as np
 from autotune.core.outcome import Failure
 from autotune.engine.live import CHUNK, SEQS, TOKENS, limits_for
 from autotune.engine.logs import Facts
+from autotune.engine.speculation import drafter_of
+from autotune.replay.answers import Reply, Step
 from autotune.replay.calls import Slot
 from autotune.replay.load import schedule
 from autotune.replay.metrics import Timing
@@ -54,6 +56,21 @@ class Engine:
     slowness: Callable[..., float] = lambda command: 1
     """The same, by the command."""
 
+    experts_s: float = 0
+    """For reading them all. A step of 64 tokens reaches half."""
+    reading: float = 1
+    """The factor on a prompt token's cost."""
+
+    acceptance: tuple[float, ...] = ()
+    """Of its drafter, by position."""
+    draft_s: float = 0
+    drafts: int = 0
+    varied: Callable[..., "Engine"] = lambda engine, command: engine
+    """What other flags make of it."""
+    damage: float = 0
+    """The share of each token's probability that has moved."""
+    backends: tuple = ()
+
     launch_noise: float = 0
     pass_noise: float = 0
     drift: float = 0
@@ -66,6 +83,14 @@ class Engine:
     """The chance of each pass that it is a third slower, for no cause that can be seen."""
     ignores_salt: bool = False
 
+    def under(self, command):
+        depth = drafter.depth if (drafter := drafter_of(command)) else 0
+        return self.varied(replace(self, drafts=depth, state_tokens=self.state_tokens * (1 + depth)), command)
+
+    @property
+    def growth(self):
+        return 1 + sum(self.acceptance[: self.drafts])
+
     def limits(self, command):
         tokens = int(command.number(TOKENS) or self.tokens)
         return {SEQS: min(int(command.number(SEQS) or self.seqs), tokens), TOKENS: tokens, CHUNK: 0}
@@ -75,19 +100,25 @@ class Engine:
 
     def batching(self, command, launched=None):
         limits = self.limits(command)
-        return Batching(limits[SEQS], limits[TOKENS], self.capacity(launched or command), self.state_tokens)
+        return Batching(
+            limits[SEQS], limits[TOKENS], self.capacity(launched or command), self.state_tokens, self.growth
+        )
 
     def cost(self, decodes, context, prefill):
         padded = -(-decodes // self.graph_size) * self.graph_size if decodes > self.graph_size else decodes
-        seconds = self.step_s + self.token_s * (padded + prefill) + self.decode_s * decodes + self.context_s * context
+        tokens = padded * (1 + self.drafts) + prefill * self.reading
+        seconds = self.step_s + self.token_s * tokens + self.decode_s * decodes + self.context_s * context
+        seconds += self.draft_s * self.drafts + self.experts_s * tokens / (tokens + 64)
         return seconds * self.crowding(decodes) if self.crowding else seconds
 
     def run(self, lengths, dues, in_flight, batching, slowness):
         """When each request was sent, began and ended, the output so far at some times, and the whole play."""
         # An engine that is slower by a factor is one to which requests come faster by that factor.
-        played = _played(self, tuple(lengths), dues and tuple(due / slowness for due in dues), in_flight, batching)
+        steps = tuple((prompt, 1 + math.ceil((answer - 1) / self.growth)) for prompt, answer in lengths)
+        worth = sum(answer for _, answer in lengths) / sum(answer for _, answer in steps)
+        played = _played(self, steps, dues and tuple(due / slowness for due in dues), in_flight, batching)
         moments = np.array([(each.sent, each.first, each.last) for each in played.sequences]).T
-        return Timeline(*moments * slowness, np.array(played.times) * slowness, np.array(played.tokens, float)), played
+        return Timeline(*moments * slowness, np.array(played.times) * slowness, np.array(played.tokens) * worth), played
 
 
 @lru_cache(256)
@@ -112,7 +143,7 @@ class SimulatedLaunch:
     """Has the methods of `Launch` that the driver and the pilot call. `world` holds the clock and the chance."""
 
     def __init__(self, world, order, tick):
-        self._world, self._engine, self._order, self._tick = world, world.engine, order, tick
+        self._world, self._engine, self._order, self._tick = world, world.engine.under(order.command), order, tick
         self._acting_as, self._noise = order.command, world.chance.lognormvariate(0, self._engine.launch_noise)
         self._passes = 0
         self.status = Status(available=AVAILABLE, alive=True)
@@ -127,7 +158,9 @@ class SimulatedLaunch:
             raise Aborted(Failure("failed", "settings", "The KV cache cannot hold one request.", at_start=True))
         # A real log accounts for most of what only the first launch does.
         once_s = 0.8 * (seconds - engine.warm_s)
-        facts = Facts(engine.capacity(command), warnings=world.mishap.warnings, once_s=once_s)
+        facts = Facts(
+            engine.capacity(command), warnings=world.mishap.warnings, once_s=once_s, backends=dict(engine.backends)
+        )
         limits = engine.limits(command) if self._order.live else None
         self.status = Status(seconds, facts, limits, ((seconds, LOWEST),), LOWEST, alive=True)
 
@@ -143,6 +176,12 @@ class SimulatedLaunch:
     def act_as(self, command):
         assert command.key == self._order.command.key or limits_for(command, self._order.command, self.status.limits)
         self._acting_as = command
+
+    def answers(self, questions, in_flight):
+        engine, lengths = self._engine, [(each.call.slot.prompt_tokens, each.tokens) for each in questions]
+        self._spend(engine.run(lengths, None, in_flight, engine.batching(self._acting_as), 1)[0].times[-1])
+        step = Step("a", {"a": math.log(0.8 - engine.damage), "b": math.log(0.1 + engine.damage)})
+        return [Reply((step,) * each.tokens) for each in questions]
 
     measure = Launch.measure
 
@@ -181,6 +220,7 @@ class SimulatedLaunch:
         outcome = conclude(done, [("dropped", each) for each in done.timings if each.error], calls, load, stopped)
         result = outcome.partial if isinstance(outcome, Failure) else outcome
         use = whole.engine_use(seconds, float(cached))
+        use = replace(use, acceptance=engine.acceptance[: engine.drafts], drafted_share=float(engine.drafts > 0))
         result = replace(result, engine=use, lowest_memory=mishap.lowest_memory, paused_s=mishap.pause_s)
         return replace(outcome, partial=result) if isinstance(outcome, Failure) else result, done
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from autotune.core.study import Study
@@ -16,6 +17,7 @@ from autotune.runner.driver import Context, Driver, Line
 from autotune.runner.launch import Launch
 from autotune.runner.workers.local import Worker
 from autotune.tuner.loop import tune
+from autotune.tuner.presets import widened
 from autotune.tuner.resuming import closing_entries, resumed_spec
 from simulated.engine import AVAILABLE, Mishap, SimulatedLaunch, World
 
@@ -104,8 +106,8 @@ class Simulation:
             self.study = Study(scenario.name, self._spec)
         self.planner = Planner(
             Site(
-                accountant=Accountant(machine, self._spec.floor, None),
-                flags={"scheduler-cls": FlagSpec()},
+                accountant=Accountant(machine, self._spec.floor, scenario.shape),
+                flags=dict.fromkeys(("scheduler-cls", *scenario.flags), FlagSpec()),
                 prompt_tokens=float(scenario.workload.sizes.mean()),
                 relaunch=scenario.relaunch,
                 confirm_only=confirm_only,
@@ -116,7 +118,7 @@ class Simulation:
             machine=machine,
             secrets={},
             log_path=lambda launch: Path(),
-            with_presets=lambda spec, work: work,
+            widened=partial(widened, self.planner.site, scenario.workload),
             now=lambda: world.now,
             launch_numbers=itertools.count(len(self.study.launches)),
         )

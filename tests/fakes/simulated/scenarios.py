@@ -19,6 +19,7 @@ from autotune.core.objective import Objective
 from autotune.core.spec import Spec, WorkloadFacts
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import SEQS, TOKENS
+from autotune.engine.shape import ModelShape
 from autotune.engine.space import every_setting
 from autotune.units import GIB
 from autotune.workload import ReadOptions, read_workload
@@ -54,11 +55,16 @@ class Traffic:
             yield row | ({"timestamp": 1_700_000_000 + round(clock, 3)} if self.per_second else {})
 
 
+def _text(number, row):
+    time = {"timestamp": row["timestamp"]} if "timestamp" in row else {}
+    return {"prompt": f"{number:04}" + " abc" * row["input_tokens"], **time}
+
+
 @cache
 def _workload(traffic):
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name, "work.jsonl")
-    texts = ({"prompt": f"{at:04}" + " abc" * row["input_tokens"]} for at, row in enumerate(traffic.rows()))
+    texts = (_text(at, row) for at, row in enumerate(traffic.rows()))
     rows = traffic.rows() if traffic.tells_answers else texts
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return read_workload(path, ReadOptions()), folder
@@ -82,6 +88,9 @@ class Scenario:
     relaunch: bool = False
     options: dict = field(default_factory=dict)
     """Fields of the spec."""
+    shape: ModelShape | None = None
+    flags: tuple[str, ...] = ()
+    """Those that its vLLM has, beside the batch limits."""
 
     @property
     def workload(self):
@@ -103,7 +112,7 @@ class Scenario:
             given=command,
             baseline=command,
             workload=WorkloadFacts(
-                "work.jsonl", workload.digest, "lengths", len(workload), workload.span_s, True, longest
+                "work.jsonl", workload.digest, "lengths", len(workload), workload.span_s, workload.synthetic, longest
             ),
             engine_version="simulated",
             hardware=self.name,
@@ -118,7 +127,7 @@ class Scenario:
 
     def truth(self, command, load, objective=None):
         """Over the whole workload, with no noise. A batch job is timed until its last request is sent."""
-        engine, rows, objective = self.engine, list(self.traffic.rows()), objective or self.spec().objective
+        engine, rows, objective = self.engine.under(command), self.traffic.rows(), objective or self.spec().objective
         lengths = [(row["input_tokens"], row["output_tokens"]) for row in rows]
         dues = [(row["timestamp"] - rows[0]["timestamp"]) / load for row in rows] if self.traffic.per_second else None
         batching = engine.batching(command)
@@ -138,7 +147,8 @@ class Scenario:
 
     def merit(self, command, load):
         """What the goal asks for, the more the better. Missing a limit has none."""
-        if self.engine.capacity(command) < CONTEXT:
+        engine = self.engine.under(command)
+        if engine.capacity(command) < CONTEXT or engine.damage > self.spec().objective.max_drift:
             return 0
         truth = self.truth(command, load)
         return truth.feasible * (1 / truth.latency if self.spec().objective.goal == "latency" else truth.throughput)

@@ -32,6 +32,8 @@ class Batching:
     tokens: int
     kv_tokens: int
     state_tokens: int = 0
+    growth: float = 1
+    """The tokens that a step adds to an answer. Answers are then given in steps."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ def play(lengths, dues, in_flight, batching, step_s):
     sequences = [Sequence(number, prompt, answer, to_read=prompt) for number, (prompt, answer) in enumerate(lengths)]
     played, preemptions = Played(sequences, [0.0], [0], [(0, 0, 0, 0, 0)]), 0
     unsent, waiting, reading, decoding = deque(sequences), deque(), deque(), []
-    now, step, made, used, context = 0.0, 0, 0, 0, 0
+    now, step, made, used, context, growth = 0.0, 0, 0, 0, 0, batching.growth
     while unsent or waiting or reading or decoding:
         present = len(waiting) + len(reading) + len(decoding)
         if dues and not present:
@@ -64,9 +66,9 @@ def play(lengths, dues, in_flight, batching, step_s):
             heapq.heapify(decoding)
             sequence = victim[2]
             grown = step - sequence.since
-            used, context = used - sequence.held - grown, context - sequence.prompt - sequence.made - grown
             sequence.made += grown
-            sequence.to_read = sequence.prompt + sequence.made
+            used, context = used - sequence.held - grown * growth, context - sequence.prompt - sequence.made * growth
+            sequence.to_read = sequence.prompt + round(sequence.made * growth)
             waiting.appendleft(sequence)
             preemptions += 1
 
@@ -84,13 +86,13 @@ def play(lengths, dues, in_flight, batching, step_s):
         if prefill:
             steps = min(steps, max(1, reading[0].to_read // prefill))
         if len(decoding) > 1:
-            steps = min(steps, max(0, batching.kv_tokens - used) // len(decoding) + 1)
+            steps = min(steps, int(max(0, batching.kv_tokens - used) / len(decoding) / growth) + 1)
         if dues and unsent and not waiting:
             until = dues[unsent[0].number] - now
             steps = min(steps, int(until / step_s(len(decoding), context, prefill)) + 1)
-        now += steps * step_s(len(decoding), context + len(decoding) * (steps - 1) / 2, prefill)
+        now += steps * step_s(len(decoding), context + growth * len(decoding) * (steps - 1) / 2, prefill)
         grown = steps * len(decoding)
-        step, made, used, context = step + steps, made + grown, used + grown, context + grown
+        step, made, used, context = step + steps, made + grown, used + grown * growth, context + grown * growth
         played.states.append(
             (step, len(reading) + len(decoding), present, min(1, used / batching.kv_tokens), preemptions)
         )
@@ -101,15 +103,15 @@ def play(lengths, dues, in_flight, batching, step_s):
             read, made = read - sequence.to_read, made + 1
             sequence.made, sequence.since = sequence.made + 1, step
             sequence.first = now if sequence.first is None else sequence.first
-            context += sequence.prompt + sequence.made
+            context += sequence.prompt + sequence.made * growth
             heapq.heappush(decoding, (step + sequence.answer - sequence.made, sequence.number, sequence))
         if reading:
             reading[0].to_read -= read
         while decoding and decoding[0][0] <= step:
             sequence = heapq.heappop(decoding)[2]
             sequence.last = now
-            used -= sequence.held + step - sequence.since
-            context -= sequence.prompt + sequence.answer
+            used -= sequence.held + (step - sequence.since) * growth
+            context -= sequence.prompt + sequence.answer * growth
         played.times.append(now)
         played.tokens.append(made)
     return played

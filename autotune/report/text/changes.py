@@ -1,0 +1,158 @@
+"""What each change to the command was worth, what quality it cost, and which levers were not pulled."""
+
+from autotune.core.gain import ratio
+from autotune.core.measurement import Measurement
+from autotune.core.objective import NEAR_BEST, Metric
+from autotune.core.study import Study
+from autotune.engine.command import describe_settings, same
+from autotune.engine.rules import lossy_changes
+from autotune.engine.speculation import SPECULATION, drafter_of
+from autotune.planner.drafting import drafting_of, measured_use
+from autotune.planner.search.ceilings import ceiling
+from autotune.report.text.caveats import changes_speculation
+from autotune.report.text.lines import metric_name, percent
+from autotune.verdict.exclusions import known_drifts
+from autotune.verdict.finalist import best_of
+from autotune.verdict.front import choose, eligible
+from autotune.verdict.standing import baseline_point, contenders
+
+# A single trial that is this far ahead is worth a word.
+_HELPS = 1.1
+# What drafting one token adds to a step, as a share of a lone request's.
+_DRAFT_COST = 0.05
+
+
+def worths(study: Study, winner: Measurement, metric: Metric) -> dict[str, float]:
+    """For each change, the winner's trial over the same without it, as a factor."""
+    changes, found = study.changes(winner.command), {}
+    for name in changes:
+        without = study.command_for({flag: value for flag, value in changes.items() if flag != name})
+        for trial in study.by_command.get(without.key, ()):
+            if trial.load == winner.load and not trial.failure:
+                found[name] = ratio(winner.result, trial.result, metric, study.spec.objective.latency)
+    return found
+
+
+def about_worth(study: Study, winner: Measurement, metric: Metric) -> list[str]:
+    if len(changes := study.changes(winner.command)) < 2 or not (found := worths(study, winner, metric)):
+        return []
+    each = (f"{describe_settings({name: changes[name]})} {percent(factor, metric)}" for name, factor in found.items())
+    return [
+        f"What each change adds to the others in {metric_name(study, metric)}, by single trials: {'; '.join(each)}."
+    ]
+
+
+def best_of_each_kind(study: Study) -> tuple[Measurement | None, Measurement | None]:
+    """The best lossless trial, and the best lossy one that passed the gate."""
+    lossy = [trial for trial in contenders(study) if lossy_changes(trial.command, study.spec.baseline)]
+    numbers = {trial.number for trial in lossy}
+    return best_of(study, [trial for trial in contenders(study) if trial.number not in numbers]), choose(study, lossy)
+
+
+def about_loss(study: Study, winner: Measurement, metric: Metric) -> list[str]:
+    (lossless, lossy), baseline, name = best_of_each_kind(study), baseline_point(study), metric_name(study, metric)
+    lossy = winner if lossy_changes(winner.command, study.spec.baseline) else lossy
+    if not (lossless and lossy and lossy.result.drift):
+        return []
+
+    def lead(ours: Measurement, theirs: Measurement) -> str:
+        return percent(ratio(ours.result, theirs.result, metric, study.spec.objective.latency), metric)
+
+    flags = describe_settings(study.changes(lossless.command)) or "your own"
+    gain = f", with {name} {lead(lossless, baseline)}" if baseline and not lossless.baseline else ""
+    changed = describe_settings(lossy_changes(lossy.command, study.spec.baseline))
+    return [
+        f"The best lossless command is {flags}{gain}: `autotune export --trial {lossless.number}`.",
+        f"The best lossy one, trial {lossy.number} ({changed}), changes {name} by a further {lead(lossy, lossless)}, "
+        f"for a drift of {lossy.result.drift.net:.1%}. These are single trials.",
+    ]
+
+
+def about_quality(study: Study, winner: Measurement) -> list[str]:
+    limit, reference, lines = study.spec.objective.max_drift, study.work and study.work.reference, []
+    if drift := winner.result.drift:
+        lines.append(
+            f"Its answers drift {drift.net:.1%} from the baseline's, beyond the {drift.noise:.1%} by which the "
+            f"baseline differs from itself; the limit is {limit:.1%}. Both chose the same token at "
+            f"{drift.agreement:.1%} of {drift.steps} steps."
+        )
+        if reference and drift.score is not None:
+            lines.append(f"Your check scores it {drift.score:g}, and the baseline {reference.score:g}.")
+    return lines + [
+        f"{kind} is ruled out: its answers drift {drift.net:.1%} from the baseline's{drift.where}, "
+        f"and the limit is {limit:.1%}."
+        for kind, drift in known_drifts(study).items()
+        if drift.net > limit
+    ]
+
+
+def about_speculation(study: Study) -> list[str]:
+    """It helps at one load and hurts at the next, so a verdict at one load does not tell all."""
+    drafting = {own.name: trial for trial in study.counted if (own := drafter_of(trial.command))}
+    lines = []
+    for name, trial in drafting.items():
+        if use := measured_use(study, trial.command):
+            accepted = ", ".join(f"{share:.0%}" for share in use.acceptance)
+            steps = f", in the {use.drafted_share:.0%} of steps that had any" if use.drafted_share < 0.9 else ""
+            lines.append(f"Drafts of {name} were accepted {accepted} of the time, by position{steps}.")
+    return lines + (
+        _measured_reach(study)
+        or [_predicted_reach(study, each) for each in drafting.values() if measured_use(study, each.command)]
+    )
+
+
+def _measured_reach(study: Study) -> list[str]:
+    objective, baselines = study.spec.objective, {each.load: each.result for each in study.measured if each.baseline}
+    metric: Metric = "latency" if objective.goal == "latency" else "throughput"
+    best: dict[float, float] = {}
+    for trial in study.measured:
+        if trial.load in baselines and changes_speculation(study, trial.command):
+            lead = ratio(trial.result, baselines[trial.load], metric, objective.latency)
+            best[trial.load] = max(best.get(trial.load, 0), lead)
+    helped = [load for load, lead in best.items() if lead > _HELPS]
+    # Of loads that were searched, few were measured on both sides.
+    if not helped or (max(helped) == max(best) and study.work and study.work.levers):
+        return []
+    top = max(helped)
+    return [
+        f"Speculation helps up to {study.load_of(top)}{'' if top == max(best) else ', and not above it'}: there one "
+        f"trial showed {metric_name(study, metric)} {percent(best[top], metric)}."
+    ]
+
+
+def _predicted_reach(study: Study, trial: Measurement) -> str:
+    """The batch at which a step's further tokens cost as much as they yield."""
+    assert study.work
+    metric: Metric = "latency" if study.spec.objective.goal == "latency" else "throughput"
+    if not any(factor > 1 for factor in _leads_of_drafting(study, metric)):
+        return "It did not help at the loads that were tried."
+    pace, drafting = study.work.pace, drafting_of(study, trial.command)
+    saved = (drafting.tokens - 1 - _DRAFT_COST * drafting.passes) * pace.step_s
+    spent = (1 + drafting.drafts - drafting.tokens) * pace.token_s - (drafting.tokens - 1) * pace.sequence_s
+    if saved <= 0:
+        return "Predicted: at that rate it helps at no load."
+    reach = f"up to about {saved / spent:,.0f} requests in a batch" if spent > 0 else "at every size of batch"
+    return f"Predicted: at that rate it helps {reach}."
+
+
+def _leads_of_drafting(study: Study, metric: Metric) -> list[float]:
+    """Of each trial that drafts, over the best that does not."""
+    plain = choose(study, [trial for trial in study.measured if not drafter_of(trial.command)])
+    drafting = (trial for trial in eligible(study, study.measured) if drafter_of(trial.command))
+    return [ratio(each.result, plain.result, metric, study.spec.objective.latency) if plain else 2 for each in drafting]
+
+
+def levers_left(study: Study, best: Measurement) -> list[str]:
+    """Each lever that has no trial, with the reason."""
+    lines, is_over = [], bool(study.confirmations)
+    for name, values in study.work.levers.items() if study.work else ():
+        if any(same(trial.command.setting(name), value) for trial in study.counted for value in values):
+            continue
+        most = ceiling(study, best, name)
+        if name != SPECULATION and most.gain < NEAR_BEST:
+            lines.append(f"{name}: {most.because}")
+        elif name == SPECULATION and is_over and not (study.spec.budget_s or study.spec.trials):
+            lines.append(f"{name}: by the engine model, no depth gains at this load")
+        else:
+            lines.append(f"{name}: the search did not reach it, or it does not fit")
+    return lines
