@@ -25,6 +25,7 @@ ROUGH = {"launch_noise": 0.04, "pass_noise": 0.02, "drift": 0.05, "drops": 0.002
 SAME, SLOWER, ONE_GAINS = ({16: 1, 32: 1, 64: 1}, {16: 0.95, 32: 0.95, 64: 0.95}, {16: 1, 32: 1.2, 64: 1})
 TIMED = {"traffic": Traffic(600, 200, 60, answer_spread=1, per_second=3), "options": {"loads": (1, 2)}}
 SATURATED = {"engine": {"step_s": 1e-6, "token_s": 1e-3}, "options": {"loads": (8, 16)}}
+WINDOWS = {"engine": {"step_s": 0.3}, "options": {"requests": None}}
 RARE = {"traffic": Traffic(4096, 20, 7, 0, 0, rare_answer=1200), "baseline": {SEQS: 128}}
 
 CASES = {
@@ -34,6 +35,7 @@ CASES = {
         ("no gain, two loads that tie", SAME, SATURATED),
         ("no gain, timed", SAME, TIMED),
         ("no gain, timed, at the edge of an SLO", SAME, TIMED | {"slo": ("tpot.p50<=24ms",)}),
+        ("no gain, in windows", SAME, WINDOWS),
         ("5% slower", SLOWER, {}),
         ("5% slower, timed", SLOWER, TIMED),
         (
@@ -43,6 +45,7 @@ CASES = {
         ),
         ("20% gain", ONE_GAINS, {}),
         ("20% gain, two loads that tie", ONE_GAINS, SATURATED),
+        ("20% gain, in windows", ONE_GAINS, WINDOWS),
         ("20% gain, timed", ONE_GAINS, TIMED),
     ]
 }

@@ -86,7 +86,7 @@ def _print_table(study: Study, title: str, trials: Sequence[Measurement], notes:
         remarks = ["baseline"] * trial.baseline + [trial.state] * (not complete) + notes.get(trial.number, [])
         cells = [
             str(trial.number),
-            *(str(trial.settings.get(flag, "default")) for flag in flags),
+            *(str(trial.settings.get(flag, _own(study, flag))) for flag in flags),
             f"{trial.load:g}",
             f"{trial.result.throughput:,.1f}" if complete else "",
             *[f"{trial.result.throughput / gpus_used(trial.command):,.1f}" if complete else ""] * per_gpu,
@@ -99,3 +99,9 @@ def _print_table(study: Study, title: str, trials: Sequence[Measurement], notes:
     if not out.is_terminal:
         out.width = max(out.width, 160)
     out.print(table)
+
+
+def _own(study: Study, flag: str) -> object:
+    """What a trial that does not change the flag runs with."""
+    value = study.spec.baseline.get(flag)
+    return "default" if value is None else value

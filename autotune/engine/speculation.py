@@ -1,8 +1,9 @@
 """vLLM's `--speculative-config`: who drafts, and how many tokens."""
 
+import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.engine.command import ServeCommand
@@ -25,25 +26,39 @@ class Drafter:
         return self.name.startswith(("ngram", "suffix"))
 
 
+@dataclass(frozen=True)
+class Drafting:
+    """For each decoding request and step, on average."""
+
+    drafts: float = 0
+    """Further tokens to verify."""
+    tokens: float = 1
+    """Of output."""
+    passes: int = 0
+    """Of a drafter's model. They are shared by the batch."""
+
+
 def config_of(command: ServeCommand) -> dict[str, Any]:
     """Given whole or key by key. Empty if the command does not speculate, or its JSON is hidden as a secret."""
     config: dict[str, Any] = {}
     for flag in command.flags:
         name, _, key = flag.name.partition(".")
         if name == SPECULATION and flag.values and not command.secret_in(flag.values[0]):
-            given = {key: flag.values[0]} if key else json.loads(flag.values[0])
-            config |= given if isinstance(given, dict) else {}
+            # What is wrong with the flag is said where flags are checked.
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                config |= {key: flag.values[0]} if key else dict(json.loads(flag.values[0]))
     return config
 
 
 def drafter_of(command: ServeCommand) -> Drafter | None:
     if not (config := config_of(command)):
         return None
-    depth, schedule = str(config.get(_DEPTH, 1)), config.get(_SCHEDULE)
-    tapers_from = schedule[0][1] if schedule and isinstance(schedule, list) else None
-    return Drafter(
-        str(config.get("model") or config.get("method")), int(depth) if depth.isdecimal() else 1, tapers_from
-    )
+    name, depth = str(config.get("model") or config.get("method")), str(config.get(_DEPTH, 1))
+    drafter = Drafter(name, int(depth) if depth.isdecimal() else 1)
+    match config.get(_SCHEDULE):
+        case [[_, int(largest), *_], *_]:
+            return replace(drafter, tapers_from=largest)
+    return drafter
 
 
 def at_depths(config: dict[str, Any], depths: Sequence[int]) -> list[str]:

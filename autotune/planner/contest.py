@@ -37,8 +37,9 @@ class Contest:
         seconds = (rounds if len(self.sides) > 1 else 1) * self.round_s(study, costs)
         seconds += costs.job_s(study, replace(finalist, purpose="burst", load=BURST), launch=False)
         if study.fixed_load and (faster := [load for load in study.loads if load > study.fixed_load]):
-            speed = faster[0 if study.work and study.work.ladder else -1]
-            seconds += costs.job_s(study, replace(finalist, purpose="headroom", load=speed), launch=True)
+            # Where speeds are searched, it is an even chance that a higher one is sustained, and needs its test.
+            speed, chance = (faster[0], 0.5) if study.work and study.work.ladder else (faster[-1], 1)
+            seconds += chance * costs.job_s(study, replace(finalist, purpose="headroom", load=speed), launch=True)
         return seconds
 
     def likely_rounds(self, study: Study, most: int) -> int:

@@ -2,8 +2,7 @@
 
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
-from autotune.engine.speculation import drafter_of
-from autotune.predict.job import Drafting
+from autotune.engine.speculation import Drafting, drafter_of
 from autotune.replay.watch import EngineUse
 
 # Until it is measured, a head gets the benefit of the doubt: each draft is accepted this often after the one before.

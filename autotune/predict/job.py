@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autotune.engine.kv_cache import CacheNeed
+from autotune.engine.speculation import Drafting
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,6 @@ class Job:
             raise ValueError(f"The concurrency must be at least 1, not {self.concurrency}.")
         if self.prefixes is not None and any(tokens < 0 for _, tokens in self.prefixes):
             raise ValueError("A shared prefix cannot have a negative length.")
-
-
-@dataclass(frozen=True)
-class Drafting:
-    """For each decoding request and step, on average."""
-
-    drafts: float = 0
-    """Further tokens to verify."""
-    tokens: float = 1
-    """Of output."""
-    passes: int = 0
-    """Of a drafter's model. They are shared by the batch."""
 
 
 @dataclass(frozen=True)

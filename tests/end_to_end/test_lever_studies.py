@@ -35,7 +35,7 @@ def test_the_users_own_check_must_hold_and_its_words_are_not_stored(project):
         (True, 0.79),
         (False, 0.6),
     ]
-    assert "the checkpoint ./dim is ruled out: its answers drift 25.0% from the baseline's in your check" in done.stdout
+    assert "The checkpoint ./dim is ruled out: its answers drift 25.0% from the baseline's in your check" in done.stdout
     assert "serve ./sound" in (exported := invoke(project, "export", "--trial", trials["./sound"]["number"]).stdout)
     assert "--served-model-name ./tiny" in exported
     assert "trust-remote-code" not in exported
@@ -52,6 +52,7 @@ def test_the_users_own_check_must_hold_and_its_words_are_not_stored(project):
     [
         (("--checkpoint", "./wider"), "other dimensions"),
         (("--checkpoint", "./tiny"), "own model"),
+        (("--tune", "speculative-config=mtp"), "takes JSON"),
         (("--drafter", " "), "names no model"),
         (("--quality-check", "no-such-program {url}"), "can be run"),
         (("--quality-check", "python 'x"), "quotes"),
@@ -106,7 +107,7 @@ def test_a_real_engine_gets_its_prefix_cache_back(project):
     project.env = REAL_ENV
     options = ("--vllm", real_vllm(), "--requests", 8, "--output-tokens", 4, "--concurrency", 2, "--confirm", 0)
     project.run("study", "--workload", "work.jsonl", *options, "--", *REAL_COMMAND, "--no-enable-prefix-caching")
-    assert project.show()["verdict"]["settings"]["enable-prefix-caching"] is True
+    assert project.show()["verdict"]["settings"] == {"enable-prefix-caching": True}
 
 
 @pytest.mark.real

@@ -48,7 +48,8 @@ class Guide:
     @cached_property
     def applies(self) -> bool:
         """A few listed points need no ranking."""
-        wide = self.space.searches_concurrency or size(self._limits) > SMALL
+        space = self.space
+        wide = space.searches_concurrency or size(self._limits) > SMALL or not (space.is_small or space.launch_flags)
         return wide and self.surrogate.knows(self.space.study, self._anchor.command)
 
     @cached_property

@@ -19,12 +19,13 @@ from autotune.planner.search.guide import Guide
 from autotune.planner.search.surrogate import merit
 from autotune.verdict.finalist import best_of
 from autotune.verdict.front import nearest_miss
-from autotune.verdict.standing import contenders
+from autotune.verdict.standing import baseline_point, contenders
 
 # What a drafter promises that the model cannot judge, and a depth that follows the load.
 _UNJUDGED, _TAPERING = 0.2, 0.05
 # A lever that loses this much beside others may have clashed with them.
 _CLASH = 0.95
+_EARNED = math.log(1.05)
 # These make a checkpoint, so one takes the other's place.
 _WEIGHTS = (CHECKPOINT, "quantization")
 
@@ -66,7 +67,10 @@ class Levers:
     @cached_property
     def _best(self) -> Measurement | None:
         study = self.guide.space.study
-        return best_of(study, contenders(study)) or nearest_miss(study)
+        best, own = best_of(study, contenders(study)) or nearest_miss(study), baseline_point(study)
+        # Changes that have earned nothing are not carried along.
+        is_level = best and own and study.is_feasible(own) and merit(study, best) - merit(study, own) < _EARNED
+        return own if is_level else best
 
     def _chances(self, best: Measurement, name: str, values: tuple[Value, ...]) -> Iterator[Chance]:
         if name == SPECULATION:

@@ -69,7 +69,9 @@ class Search:
         finalist, verdict = next_finalist(study), judge(study)
         if not (leader := finalist or (verdict.winner if verdict else None)):
             return []
-        simpler = [study.changes(command) for command in less_one_change(study, leader.command)] if finalist else []
+        # Even with no rounds to come, a lever's trial must not pass on changes that it merely inherited.
+        simplifies = bool(study.work and study.work.levers and not study.spec.rounds)
+        simpler = [study.changes(each) for each in less_one_change(study, leader.command) if finalist or simplifies]
         trials = [space.trial(each, leader.load) for each in simpler if leader.load in space.unmeasured_loads(each)]
         if not space.is_ladder:
             return trials + [space.trial(leader.settings, load) for load in space.unmeasured_loads(leader.settings)]
@@ -81,7 +83,9 @@ class Search:
             return [trial]
         if best.baseline or not is_worth_rounds(study, best):
             return []
-        others = [study.changes(command) for command in less_one_change(study, best.command)] * bool(study.spec.rounds)
+        others = [study.changes(command) for command in less_one_change(study, best.command)] * bool(
+            study.spec.rounds or simplifies
+        )
         wanted = [each for each in others if each] + [{}] * needs_bridge(study, best)
         wanted = [each for each in wanted if best.load in space.unmeasured_loads(each)]
         return [space.trial(each, best.load) for each in sorted(wanted, key=lambda each: not self._is_served(each))]

@@ -49,7 +49,9 @@ class SearchSpace:
 
     @property
     def is_small(self) -> bool:
-        return size(self.values) <= SMALL
+        """Nobody asked for the default space's settings, so with probes to rank them none has to be measured."""
+        is_ranked = not self.study.spec.space and any(launch.probes for launch in self.study.launches)
+        return size(self.values) <= SMALL and not is_ranked
 
     @property
     def is_ladder(self) -> bool:

@@ -8,7 +8,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.core.work import Work
-from autotune.engine.command import ServeCommand
+from autotune.engine.command import CHECKPOINT, ServeCommand
 from autotune.engine.rules import lossy_changes, speculates
 from autotune.report.text.lines import result_marks
 from autotune.units import count, format_duration
@@ -53,8 +53,9 @@ def caveats(study: Study, verdict: Verdict) -> list[str]:
 def about_flags(study: Study, trial: Measurement) -> list[str]:
     spec, drift, found = study.spec, trial.result.drift, []
     if (lossy := lossy_changes(trial.command, spec.baseline)) and drift:
+        names = " and ".join("the checkpoint" if name == CHECKPOINT else name for name in lossy)
         found.append(
-            f"Changing {' and '.join(lossy)} changes the model's answers, by a drift of {drift.net:.1%}. "
+            f"Changing {names} changes the model's answers, by a drift of {drift.net:.1%}. "
             "That compares a few answers, and is no test of accuracy: --quality-check runs your own."
         )
     ratio = 1 if trial.launch is None else study.launches[trial.launch].token_ratio

@@ -79,8 +79,8 @@ def about_quality(study: Study, winner: Measurement) -> list[str]:
         if reference and drift.score is not None:
             lines.append(f"Your check scores it {drift.score:g}, and the baseline {reference.score:g}.")
     return lines + [
-        f"{kind} is ruled out: its answers drift {drift.net:.1%} from the baseline's{drift.where}, "
-        f"and the limit is {limit:.1%}."
+        f"{kind[0].upper()}{kind[1:]} is ruled out: its answers drift {drift.net:.1%} from the "
+        f"baseline's{drift.where}, and the limit is {limit:.1%}."
         for kind, drift in known_drifts(study).items()
         if drift.net > limit
     ]
