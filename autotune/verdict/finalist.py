@@ -56,6 +56,11 @@ def is_worth_rounds(study: Study, trial: Measurement) -> bool:
     baseline = baseline_point(study)
     if not (study.spec.second_look and baseline and study.is_feasible(baseline) and is_dear(study, baseline)):
         return True
+    same_load = [each for each in study.feasible if each.baseline and each.load == trial.load]
+    return all(_leads_enough(study, trial, each) for each in (baseline, *same_load))
+
+
+def _leads_enough(study: Study, trial: Measurement, baseline: Measurement) -> bool:
     metric, factor = lead(study, trial, baseline)
     if metric == "throughput":
         return factor > 1 + NEAR_BEST

@@ -10,6 +10,8 @@ from autotune.engine.memory import KV_BYTES, SHARE
 from autotune.engine.rules import TENSOR
 from autotune.planner.drafting import drafting_of
 
+EARNED = 0.05
+"""A further change is kept only if its trial leads by this much, so a lever with a lower ceiling gets no launch."""
 CACHE_LEVERS = (KV_BYTES, SHARE, CACHE_TYPE)
 # What launching a step's kernels one by one takes, and what scheduling it takes.
 _LAUNCHING_S, _SCHEDULING_S = 0.01, 0.003

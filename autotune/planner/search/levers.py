@@ -14,7 +14,7 @@ from autotune.engine.rules import can_corrupt, is_lossy
 from autotune.engine.speculation import SPECULATION, Drafter, drafter_of
 from autotune.planner.capacity import most_sequences
 from autotune.planner.drafting import measured_use
-from autotune.planner.search.ceilings import CACHE_LEVERS, ceiling, fills_cache
+from autotune.planner.search.ceilings import CACHE_LEVERS, EARNED, ceiling, fills_cache
 from autotune.planner.search.guide import Guide
 from autotune.planner.search.surrogate import merit
 from autotune.verdict.finalist import best_of
@@ -25,7 +25,6 @@ from autotune.verdict.standing import baseline_point, contenders
 _UNJUDGED, _TAPERING = 0.2, 0.05
 # A lever that loses this much beside others may have clashed with them.
 _CLASH = 0.95
-_EARNED = math.log(1.05)
 # These make a checkpoint, so one takes the other's place.
 _WEIGHTS = (CHECKPOINT, "quantization")
 
@@ -69,7 +68,9 @@ class Levers:
         study = self.guide.space.study
         best, own = best_of(study, contenders(study)) or nearest_miss(study), baseline_point(study)
         # Changes that have earned nothing are not carried along.
-        is_level = best and own and study.is_feasible(own) and merit(study, best) - merit(study, own) < _EARNED
+        is_level = (
+            best and own and study.is_feasible(own) and merit(study, best) - merit(study, own) < math.log1p(EARNED)
+        )
         return own if is_level else best
 
     def _chances(self, best: Measurement, name: str, values: tuple[Value, ...]) -> Iterator[Chance]:
@@ -80,6 +81,8 @@ class Levers:
         own = study.changes(best.command)
         rest = {flag: value for flag, value in own.items() if not (name in _WEIGHTS and flag in _WEIGHTS)}
         for value in values:
+            if most < EARNED:
+                return
             tried = self._tried(name, value)
             if not tried:
                 yield Chance(self._trial(best, name, rest | {name: value}), most, is_lossy(name, value))

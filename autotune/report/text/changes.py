@@ -2,13 +2,13 @@
 
 from autotune.core.gain import ratio
 from autotune.core.measurement import Measurement
-from autotune.core.objective import NEAR_BEST, Metric
+from autotune.core.objective import Metric
 from autotune.core.study import Study
 from autotune.engine.command import describe_settings, same
 from autotune.engine.rules import lossy_changes
 from autotune.engine.speculation import SPECULATION, drafter_of
 from autotune.planner.drafting import drafting_of, measured_use
-from autotune.planner.search.ceilings import ceiling
+from autotune.planner.search.ceilings import EARNED, ceiling
 from autotune.report.text.caveats import changes_speculation
 from autotune.report.text.lines import metric_name, percent
 from autotune.verdict.exclusions import known_drifts
@@ -149,7 +149,7 @@ def levers_left(study: Study, best: Measurement) -> list[str]:
         if any(same(trial.command.setting(name), value) for trial in study.counted for value in values):
             continue
         most = ceiling(study, best, name)
-        if name != SPECULATION and most.gain < NEAR_BEST:
+        if name != SPECULATION and most.gain < EARNED:
             lines.append(f"{name}: {most.because}")
         elif name == SPECULATION and is_over and not (study.spec.budget_s or study.spec.trials):
             lines.append(f"{name}: by the engine model, no depth gains at this load")

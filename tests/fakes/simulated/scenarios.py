@@ -159,7 +159,7 @@ class Scenario:
         for settings in every_setting(study.work.space):
             command = study.command_for(settings)
             if self.engine.capacity(command) >= CONTEXT:
-                truth = self.truth(command, 1 if self.traffic.per_second else settings[SEQS])
+                truth = self.truth(command, 1 if self.traffic.per_second else min(settings[SEQS], len(rows) // 2))
                 seconds += sum(row["output_tokens"] for row in rows[:requests]) / truth.throughput
             seconds += self.engine.warm_s
         return seconds
