@@ -75,6 +75,8 @@ class Confirmation:
     simpler: tuple[int, ...] = ()
     """The finalist less one change, for each change whose worth is in doubt."""
     tests_headroom: bool = False
+    spares_rounds: bool = False
+    """Whether the baseline stands alone under the default rounds, which pass over trials that are like it."""
     outlook: float | None = None
     """By the engine model, the most that the batch limits and loads which were left untried could gain, as a factor."""
     decision: Decision | None = None

@@ -38,7 +38,7 @@ def next_finalist(study: Study) -> Measurement | None:
         return best if best and (is_worth_rounds(study, best) or not own) else own
     terms, decision = held[-1]
     assert decision.winner is not None
-    if best and decision.finding == "only baseline" and best.number < terms.trials and not study.spec.second_look:
+    if best and terms.spares_rounds and best.number < terms.trials and not study.spec.second_look:
         # The rounds that were spared have now been asked for.
         return best
     if not best or lead(study, best, study.trials[decision.winner])[1] < _least_lead(study, terms, decision):
@@ -129,6 +129,7 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
         bridge=bridge[0].number if bridge else None,
         incumbent=incumbent,
         simpler=tuple(trial.number for trial in doubtful if baseline and study.is_feasible(trial)),
+        spares_rounds=finalist.baseline and spec.second_look,
         tests_headroom=spec.load_kind == "speed",
     )
 

@@ -42,6 +42,7 @@ def test_the_spark_owner_gets_his_models_head_with_no_option():
     assert judge(study).winner.result.drift
 
 
+@pytest.mark.full
 def test_winners_add_up_and_each_says_what_it_was_worth():
     study = finished("chat-mtp-eager")
     assert pulled(study).keys() == {SPECULATION, "enforce-eager"}
@@ -55,12 +56,14 @@ def test_a_drafter_that_loses_gets_few_launches_and_is_not_exported():
     assert 1 <= sum(bool(drafter_of(launch.command)) for launch in study.launches) <= 2
 
 
+@pytest.mark.full
 def test_a_lever_that_slows_prompts_is_tried_and_left():
     study = finished("fp8-slow-prefill")
     assert "quantization" not in pulled(study)
     assert any(trial.command.get("quantization") for trial in study.measured)
 
 
+@pytest.mark.full
 def test_of_two_levers_that_clash_the_better_stays():
     study = finished("fp8-kv-clashes")
     assert pulled(study) == {"kv-cache-dtype": "fp8"}

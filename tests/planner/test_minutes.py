@@ -37,6 +37,7 @@ def test_a_poor_command_gets_one_change_in_two_rounds_and_no_leap():
     assert all(now <= 4 * max(batches[:at]) for at, now in enumerate(batches) if at)
 
 
+@pytest.mark.full
 def test_a_budget_that_holds_only_two_rounds_still_confirms_a_large_gain():
     budget_s = 1.25 * finished("spark-poor").spent_s
     study = Simulation(NAMED["spark-poor"]).run(budget_s=budget_s)
@@ -52,11 +53,13 @@ def test_the_pilot_does_not_wait_for_its_longest_answers_and_is_the_first_trial(
     assert study.work.means.answer == pytest.approx(1500, rel=0.35)
 
 
+@pytest.mark.full
 def test_measurements_find_a_cliff_that_the_model_cannot_know():
     winner = judge(finished("falls-past-32")).winner
     assert NAMED["falls-past-32"].merit(winner.command, winner.load) > 0.96 * NAMED["falls-past-32"].best_merit()
 
 
+@pytest.mark.full
 def test_the_load_is_the_highest_that_meets_a_limit():
     scenario = NAMED["spark-batch"]
     study = Simulation(scenario).run(objective=limited("tpot.p50<=450ms"), rounds=0)
@@ -64,6 +67,7 @@ def test_the_load_is_the_highest_that_meets_a_limit():
     assert judge(study).winner.load == fits[-1]
 
 
+@pytest.mark.full
 def test_a_killed_study_resumes_to_the_same_trials():
     simulation = Simulation(NAMED["spark-poor"])
     simulation.run(kill_after=40)

@@ -62,7 +62,7 @@ def test_doctor_warns_of_the_incident_and_offers_a_command_that_it_then_accepts(
     assert "Warning: This command is unsafe. It would take 109.5 GiB" in text
     assert ("65,536 bytes a token and 147 MiB a sequence" in text) == model_is_here
     safer = text.split("A safer command:")[1].split("A budget is")[0]
-    changes = parse_command(safer)[0].changes_from(parse_command(f"vllm serve m {INCIDENT}")[0])
+    changes = parse_command(safer)[0].changes_from(parse_command(f"vllm serve {model} {INCIDENT}")[0])
     assert changes == {SHARE: 0.8, "MAX_JOBS": 3 if model_is_here else 1}
     again = doctor(project, "--machine dgx-spark", safer.replace("\\\n", " ")).stdout
     assert (FINE if model_is_here else "could not be judged") in again

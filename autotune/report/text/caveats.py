@@ -53,10 +53,12 @@ def caveats(study: Study, verdict: Verdict) -> list[str]:
 def about_flags(study: Study, trial: Measurement) -> list[str]:
     spec, drift, found = study.spec, trial.result.drift, []
     if (lossy := lossy_changes(trial.command, spec.baseline)) and drift:
+        reference = study.work and study.work.reference
+        compared = "a few answers" if reference and reference.parses else "how a few answers begin"
         names = " and ".join("the checkpoint" if name == CHECKPOINT else name for name in lossy)
         found.append(
             f"Changing {names} changes the model's answers, by a drift of {drift.net:.1%}. "
-            "That compares a few answers, and is no test of accuracy: --quality-check runs your own."
+            f"That compares {compared}, and is no test of accuracy."
         )
     ratio = 1 if trial.launch is None else study.launches[trial.launch].token_ratio
     if abs(ratio - 1) > 0.02:
