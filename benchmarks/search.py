@@ -111,6 +111,7 @@ def with_autotune(grid: Grid, table: Table, goal: str, seed: int, baseline: tupl
     command = BASELINE.with_settings(dict(zip((SEQS, TOKENS), baseline, strict=True)))
     space = {SEQS: grid.seqs, TOKENS: grid.tokens}
     study = made_up_study(space, grid.loads, baseline=command, seed=seed, objective=limited(goal=goal))
+    study = replace(study, spec=replace(study.spec, space=space))
     study = tune(
         replace(study, work=replace(study.work, slots=slots)), Planner(SITE), TablePool(table), Study.with_entries
     )
