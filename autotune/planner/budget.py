@@ -18,8 +18,8 @@ from autotune.planner.search.levers import Levers
 from autotune.planner.search.space import SearchSpace
 from autotune.planner.search.surrogate import Surrogate
 from autotune.planner.site import Site, is_live
-from autotune.verdict.finalist import next_finalist
-from autotune.verdict.standing import has_answer
+from autotune.verdict.finalist import best_of, is_worth_rounds, next_finalist
+from autotune.verdict.standing import contenders, has_answer
 
 # The confirmation may take this share of a budget. More would leave too little to find anything to confirm.
 _CONFIRMATION_SHARE = 0.7
@@ -118,7 +118,11 @@ class Budget:
         return trials, contest or self._contest(searching=bool(trials))
 
     def _contest(self, searching: bool) -> Contest:
-        finalist = next_finalist(self.study)
+        study, finalist = self.study, next_finalist(self.study)
+        best = None if study.confirmations else best_of(study, contenders(study))
+        if best and not best.baseline and is_worth_rounds(study, best):
+            # It becomes the finalist once the baseline has been measured at its load.
+            finalist = best
         if finalist and not (searching and finalist.baseline):
             return contest_for(self.study, finalist)
         return open_contest(self.study, self.costs)

@@ -1,5 +1,6 @@
 """Default studies at users' scale, through the real loop on the simulated pool."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -72,3 +73,13 @@ def test_a_killed_study_resumes_to_the_same_trials():
     simulation = Simulation(NAMED["spark-poor"])
     simulation.run(kill_after=40)
     assert judge(simulation.run()).winner.point == judge(finished("spark-poor")).winner.point
+
+
+def test_the_time_left_counts_the_rounds_as_soon_as_a_trial_leads():
+    simulation = Simulation(NAMED["spark-poor"])
+    simulation.run(kill_after=0)
+    whole = finished("spark-poor")
+    leader = judge(whole).winner.number
+    early = replace(whole, trials=whole.trials[: leader + 1], checks=(), confirmations=())
+    rounds_s = sum(launch.seconds for launch in whole.launches if launch.purpose == "confirmation")
+    assert simulation.planner.budget(early).remaining_s() == pytest.approx(rounds_s, rel=0.25)

@@ -23,6 +23,8 @@ from autotune.verdict.standing import baseline_point, contenders
 
 # What a drafter promises that the model cannot judge, and a depth that follows the load.
 _UNJUDGED, _TAPERING = 0.2, 0.05
+# The model has not seen what drafts take of the cache, so it passes a drafter over only for a loss like this.
+_UNSEEN_LOSS = -0.25
 # A lever that loses this much beside others may have clashed with them.
 _CLASH = 0.95
 # These make a checkpoint, so one takes the other's place.
@@ -141,6 +143,8 @@ class Levers:
             chance = self._best_depth(best, fixed) if can_judge or measured_use(study, first.command) else None
             if not tried and (not chance or name in study.spec.drafters):
                 yield Chance(chance.trial if chance else first, max(_UNJUDGED, chance.gain if chance else 0))
+            elif chance and not tried and chance.gain > _UNSEEN_LOSS:
+                yield Chance(chance.trial, max(EARNED, chance.gain))
             elif chance:
                 yield chance
             peak = max((each.result.metrics.peak_in_flight for each in tried if not each.failure), default=0)

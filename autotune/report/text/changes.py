@@ -152,7 +152,7 @@ def levers_left(study: Study, best: Measurement) -> list[str]:
         if name != SPECULATION and most.gain < EARNED:
             lines.append(f"{name}: {most.because}")
         elif name == SPECULATION and is_over and not (study.spec.budget_s or study.spec.trials):
-            lines.append(f"{name}: by the engine model, no depth gains at this load")
+            lines.append(f"{name}: by the engine model, every depth would lose by far at this load")
         else:
             lines.append(f"{name}: the search did not reach it, or it does not fit")
     return lines
