@@ -31,6 +31,22 @@ Format = Annotated[
     str | None,
     Option(metavar="NAME", help="The file's format, if its content leaves doubt.", rich_help_panel=WORKLOAD),
 ]
+Field = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ROLE=PATH",
+        help="Which field plays a role, e.g. prompt=input.text or time=ts. Repeatable.",
+        rich_help_panel=WORKLOAD,
+    ),
+]
+Sessions = Annotated[
+    bool | None,
+    Option(
+        "--sessions/--no-sessions",
+        help="Whether each turn of a conversation waits for the one before. Default: as the file has it.",
+        rich_help_panel=WORKLOAD,
+    ),
+]
 Requests = Annotated[int | None, Option(metavar="N", min=1, help="Requests in a pass.", rich_help_panel=WORKLOAD)]
 OutputTokens = Annotated[
     int | None,

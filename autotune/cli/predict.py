@@ -28,6 +28,8 @@ def predict(
     encoding: o.Encoding = None,
     time_unit: o.TimeUnit = None,
     format: o.Format = None,
+    field: o.Field = None,
+    sessions: o.Sessions = None,
     json: o.Json = False,
 ) -> None:
     """Predict another load, workload or batch limit from a study's trials, with the error shown."""
@@ -45,7 +47,11 @@ def predict(
     study, _ = read_study(db, name)
     verdict, spec = judge(study), study.spec
     command = (verdict.winner.command if verdict else spec.baseline).with_settings(_limits(settings or []))
-    rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format)) if workload else None
+    rows = (
+        read_workload(workload, ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions))
+        if workload
+        else None
+    )
     kind, levels = choose_loads(concurrency, speed, rate, rows.timed if rows else spec.load_kind == "speed")
     if not levels:
         kind = kind if rows else spec.load_kind

@@ -27,6 +27,8 @@ def replay(
     encoding: o.Encoding = None,
     time_unit: o.TimeUnit = None,
     format: o.Format = None,
+    field: o.Field = None,
+    sessions: o.Sessions = None,
     concurrency: o.Concurrency = None,
     speed: o.Speed = None,
     rate: o.Rate = None,
@@ -51,7 +53,7 @@ def replay(
     interrupt_on_signals()
     if temperature is not None and not 0 <= temperature < math.inf:
         raise InputError(f"--temperature cannot be {temperature:g}.", "Use a number from 0 up.")
-    rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format))
+    rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions))
     kind, loads = choose_loads(concurrency, speed, rate, rows.timed)
     if len(loads) > 1:
         raise InputError(f"replay measures one load, and --{kind} gives {len(loads)}.", "Run it once for each.")

@@ -23,6 +23,8 @@ def study(
     encoding: o.Encoding = None,
     time_unit: o.TimeUnit = None,
     format: o.Format = None,
+    field: o.Field = None,
+    sessions: o.Sessions = None,
     model: Annotated[
         str | None, Option(metavar="NAME", help="Short for `-- vllm serve NAME`.", rich_help_panel=o.ENGINE)
     ] = None,

@@ -39,6 +39,8 @@ class Options:
     encoding: str | None = None
     time_unit: str | None = None
     format: str | None = None
+    field: str | Sequence[str] | None = None
+    sessions: bool | None = None
     requests: Count | None = None
     output_tokens: Count | None = None
     max_tokens: Count | None = None
@@ -80,7 +82,8 @@ _TYPES = {field.name: field.type for field in fields(Options)}
 
 
 def reading(options: Options) -> ReadOptions:
-    return ReadOptions(options.template, options.encoding, options.time_unit, options.format)
+    roles = (options.field,) if isinstance(options.field, str) else tuple(options.field or ())
+    return ReadOptions(options.template, options.encoding, options.time_unit, options.format, roles, options.sessions)
 
 
 def complete(options: Options) -> tuple[Options, Path | None]:

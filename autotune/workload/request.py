@@ -34,6 +34,14 @@ class Request:
     """Tools, response format and sampling parameters, as fields of a request body."""
     size: int = 0
     """Prompt tokens: `input_tokens`, or else an estimate made without a tokenizer."""
+    block_tokens: int = BLOCK_TOKENS
+    """Tokens behind each of `prefix_blocks`."""
+    session: int | None = None
+    """The index of its session's first request. None for a lone request."""
+    after: tuple[int, ...] = ()
+    """The indices of the turns of its session whose answers it waits for."""
+    think_s: float = 0
+    """Its pause after the last of those, or after its session's start if there are none."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,10 @@ class ReadOptions:
     encoding: str | None = None
     time_unit: str | None = None
     format: str | None = None
+    fields: tuple[str, ...] = ()
+    """Each is ROLE=PATH."""
+    sessions: bool | None = None
+    """Whether turns are linked into sessions. None leaves that to the file."""
 
 
 @dataclass(frozen=True, slots=True)
