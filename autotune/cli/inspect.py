@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from autotune.cli.console import out, print_json, say
-from autotune.cli.options import Encoding, Format, Json, Template, TimeUnit
+from autotune.cli.console import out, print_json, say, warn
+from autotune.cli.options import Encoding, Field, Format, Json, Sessions, Template, TimeUnit
 from autotune.units import count, format_duration
 
 if TYPE_CHECKING:
     from autotune.workload import Workload
-    from autotune.workload.summary import Arrivals, Lengths
+    from autotune.workload.summary import Arrivals, Lengths, SessionFigures
 
 _BAR = 40
 _REASONS = 10
@@ -26,13 +26,15 @@ def inspect(
     encoding: Encoding = None,
     time_unit: TimeUnit = None,
     format: Format = None,
+    field: Field = None,
+    sessions: Sessions = None,
     json: Json = False,
 ) -> None:
     """Show what autotune reads in a workload file. Needs no engine."""
     from autotune.workload import ReadOptions, read_workload
     from autotune.workload.summary import as_json
 
-    options = ReadOptions(template=template, encoding=encoding, time_unit=time_unit, format=format)
+    options = ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions)
     workload = read_workload(file, options, strict=False)
     if json:
         print_json(as_json(workload))
@@ -59,10 +61,15 @@ def _show(workload: "Workload") -> None:
     else:
         _heading("Output tokens")
         say("  Not in the file. A study measures them in a pilot run, unless you pass --output-tokens.")
+    if summary.sessions:
+        _sessions(summary.sessions)
     if summary.arrivals:
-        _arrivals(summary.arrivals)
+        _arrivals(summary.arrivals, "sessions" if summary.sessions else "requests")
     if workload.skipped:
         _skipped(workload)
+    for notice in summary.notices:
+        say()
+        warn(notice, to=out)
 
 
 def _fact(name: str, value: str) -> None:
@@ -86,11 +93,21 @@ def _lengths(title: str, lengths: "Lengths", requests: int) -> None:
     _histogram([(f"{b.low:,}" + (f" - {b.high:,}" if b.high > b.low else ""), b.count) for b in lengths.histogram])
 
 
-def _arrivals(arrivals: "Arrivals") -> None:
+def _sessions(sessions: "SessionFigures") -> None:
+    turns, think = sessions.turns, sessions.think_s
+    _heading("Sessions")
+    _fact("Count", f"{sessions.count:,}")
+    _fact("Turns", f"median {turns.p50:,.0f}   mean {turns.mean:,.1f}   p95 {turns.p95:,.0f}   max {turns.max:,.0f}")
+    pauses = {"median": think.p50, "mean": think.mean, "p95": think.p95, "max": think.max}
+    shown = "   ".join(f"{name} {format_duration(seconds)}" for name, seconds in pauses.items())
+    _fact("Think time", shown if think.max else "none; each turn follows its answer at once")
+
+
+def _arrivals(arrivals: "Arrivals", unit: str) -> None:
     _heading("Arrivals")
     rate = f"{arrivals.rate_per_s:.3g}" if arrivals.rate_per_s < 100 else f"{arrivals.rate_per_s:,.0f}"
     say(
-        f"  {rate} requests/s   {arrivals.busiest_second:,} in the busiest second   "
+        f"  {rate} {unit}/s   {arrivals.busiest_second:,} in the busiest second   "
         f"burstiness {arrivals.burstiness:.2f} (Poisson is 1)"
     )
     _histogram([(f"from {format_duration(b.low) if b.low else 0}", b.count) for b in arrivals.histogram])

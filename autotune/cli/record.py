@@ -13,7 +13,9 @@ def record(
     upstream: Annotated[str, Option(metavar="URL", help="The server, with or without /v1.")],
     out: Annotated[Path, Option(metavar="FILE", help="The workload file to append to.")],
     port: Annotated[int, Option(min=0, max=65535, help="The loopback port; 0 picks a free one.")] = 8100,
-    lengths_only: Annotated[bool, Option("--lengths-only", help="Store token counts and times, and no text.")] = False,
+    lengths_only: Annotated[
+        bool, Option("--lengths-only", help="Store token counts, times and what prompts share, but no text.")
+    ] = False,
     verbatim: Annotated[
         bool,
         Option("--verbatim", help="Never ask the server for token counts that the client did not ask for."),

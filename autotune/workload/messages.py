@@ -13,6 +13,9 @@ TURN_TOKENS = 4
 MEDIA_TOKENS = 512
 """An image or a clip. Models use from a hundred to thousands, so this only ranks requests."""
 
+ASKING = ("user", "tool", "function")
+"""The roles after which it is the model's turn."""
+
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
     "human": "user",
@@ -77,7 +80,7 @@ def cut_conversation(messages: list[Message]) -> Draft:
     if last is None:
         raise NoRequest("the conversation has no user turn" if messages else "the conversation is empty")
     answer = next((turn for turn in messages[last + 1 :] if turn["role"] == "assistant"), None)
-    return Draft(messages=messages[: last + 1], answer=answer)
+    return Draft(messages=messages[: last + 1], answer=answer, is_conversation=True)
 
 
 def text_of(message: Message) -> str:
@@ -113,12 +116,12 @@ def prompt_tokens(messages: list[Message], tools: object) -> int:
     return tokens + (estimate_tokens(_written(tools)) if tools else 0)
 
 
-def pieces(messages: list[Message], tools: object) -> Iterator[str]:
+def pieces(messages: list[Message], tools: object, turn_start: str = "") -> Iterator[str]:
     """The prompt in the order in which the model reads it, with a stand-in for each image."""
     if tools:
         yield _written(tools)
     for message in messages:
-        yield message["role"][0]
+        yield turn_start + message["role"][0]
         if isinstance(message["content"], str):
             yield message["content"]
         else:

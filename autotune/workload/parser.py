@@ -1,19 +1,25 @@
-"""From one stored row to one request, whatever its format."""
+"""From one stored row to its requests, whatever its format."""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from zlib import crc32
 
 from autotune.errors import InputError
-from autotune.workload import containers, jsontext, messages
+from autotune.workload import containers, fields, jsontext, messages
 from autotune.workload.containers.records import Raw
 from autotune.workload.formats import FORMATS, TRACES, plain, recording
-from autotune.workload.request import ReadOptions, Request
+from autotune.workload.request import BLOCK_TOKENS, ReadOptions, Request
 from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, listing, quote
+from autotune.workload.sessions import conversation
+from autotune.workload.sessions.marks import FINE_BLOCK_TOKENS, block_ids, message_marks
 from autotune.workload.template import Template
 
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"), allow_nan=False)
+_SCATTER = 0x9E3779B97F4A7C15
+"""An odd number whose multiples lie far apart."""
+_EXTENDS = "The sessions have lengths but no `hash_ids`, so each turn is taken to begin with the prompt before it."
 
 
 @dataclass(slots=True)
@@ -42,11 +48,16 @@ class Parsed:
             arrival=arrival,
             params=self.draft.params,
             size=self.size,
+            block_tokens=self.draft.block_tokens,
         )
 
 
 class Parser:
-    def __init__(self, options: ReadOptions) -> None:
+    def __init__(self, options: ReadOptions, *, by_turn: bool = False) -> None:
+        """With `by_turn`, a conversation gives a request for each of its turns."""
+        self.by_turn = by_turn
+        self._given = fields.read_option(options.fields)
+        self.wants_sessions = True if options.sessions is None and "session" in self._given else options.sessions
         self._template = None if options.template is None else Template(options.template)
         name = (options.format or "").lower()
         self._forced = next((format for format in FORMATS if format.name == name), None)
@@ -61,27 +72,24 @@ class Parser:
         row = Row(dict.fromkeys(names, "?"))
         return bool(self._detect(row) or (self._template and row.has(*self._template.names)))
 
-    def parse(self, raw: Raw) -> Parsed:
+    def parse(self, raw: Raw, ordinal: int = 0) -> list[Parsed]:
+        """The requests of the row at this place in the file. Only a session or a conversation has several."""
         row = _row(raw, in_recording=self._last is recording.FORMAT)
+        sources = fields.sources_of(row, self._given)
         format = self._last = self._format_of(row)
-        draft = format.read(row)
+        found = format.read(row)
+        drafts = found if isinstance(found, list) else [found]
         if self._template:
-            self._template.apply(draft, row)
+            self._template.apply(drafts[0], row)
         elif format is plain.FORMAT:
             plain.require_one_text(row)
-        size = _size(draft)
-        output = draft.output_tokens
-        if output is None and draft.answer:
-            output = messages.message_tokens(draft.answer)
-        output = output or None
-        prompt = draft.messages or draft.prompt or draft.input_tokens
-        try:
-            content = _CANONICAL.encode([prompt, draft.prefix_blocks, output, draft.max_tokens, draft.params])
-            return Parsed(format.name, draft, size, output, content.encode())
-        except UnicodeEncodeError:
-            raise Broken("its text holds half of a surrogate pair, which no server accepts") from None
-        except (TypeError, ValueError):
-            raise Broken("it holds binary data or an infinite number, which JSON cannot carry") from None
+        if isinstance(found, Draft):
+            fields.fill(found, row, sources)
+            if self.by_turn:
+                drafts = conversation.turns(found)
+            elif self.wants_sessions:
+                _prepare_for_linking(found)
+        return [_parsed(format, draft, ordinal) for draft in drafts]
 
     def _format_of(self, row: Row) -> Format:
         if format := self._detect(row):
@@ -114,6 +122,38 @@ class Parser:
         return self._formats[names]
 
 
+def _prepare_for_linking(draft: Draft) -> None:
+    """A log's calls are linked by their messages, as a recording's are. Bare lengths share by their session."""
+    if draft.messages and draft.time is not None and not draft.marks:
+        draft.marks = message_marks(draft.messages)
+    elif draft.input_tokens and draft.session and not draft.prefix_blocks:
+        draft.prefix_blocks = tuple(block_ids(draft.session, 0, draft.input_tokens))
+        draft.block_tokens, draft.notice = FINE_BLOCK_TOKENS, _EXTENDS
+
+
+def _parsed(format: Format, draft: Draft, ordinal: int) -> Parsed:
+    if (common := draft.common_blocks) is not None:
+        offset = (ordinal + 1) * _SCATTER
+        draft.prefix_blocks = tuple(common.get(block, (block + offset) % 2**63) for block in draft.prefix_blocks)
+    size = _size(draft)
+    output = draft.output_tokens
+    if output is None and draft.answer:
+        output = messages.message_tokens(draft.answer)
+    output = output or None
+    prompt = draft.messages or draft.prompt or draft.input_tokens
+    parts = [prompt, draft.prefix_blocks, output, draft.max_tokens, draft.params]
+    if draft.prefix_blocks and draft.block_tokens != BLOCK_TOKENS:
+        parts.append(draft.block_tokens)
+    try:
+        content = _CANONICAL.encode(parts).encode()
+    except UnicodeEncodeError:
+        raise Broken("its text holds half of a surrogate pair, which no server accepts") from None
+    except (TypeError, ValueError):
+        raise Broken("it holds binary data or an infinite number, which JSON cannot carry") from None
+    # All the turns of a row are held at once, and each repeats those before it.
+    return Parsed(format.name, draft, size, output, sha256(content).digest() if draft.after else content)
+
+
 def _way_out(row: Row) -> str:
     name, value = max(row.fields.items(), key=lambda field: len(str(field[1])), default=("field", ""))
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -122,7 +162,7 @@ def _way_out(row: Row) -> str:
 
 
 def _row(raw: Raw, in_recording: bool) -> Row:
-    if isinstance(raw, Broken):
+    if isinstance(raw, Broken | NoRequest):
         raise raw
     if isinstance(raw, dict):
         return Row(raw)

@@ -1,16 +1,18 @@
 """A row of a file, the draft request that a format makes of it, and the ways in which that fails."""
 
+import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from autotune.workload.request import Message
+from autotune.workload.request import BLOCK_TOKENS, Message
 
 MAX_TOKENS = 100_000_000
 """Ten times the longest context on offer: a larger count is some other column."""
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*")
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0+)?")
@@ -95,6 +97,19 @@ class Row:
             )
         return count
 
+    def seconds(self, name: str, *, unit: str = "s") -> float | None:
+        """A length of time that the field gives in `unit`."""
+        value = self.get(name)
+        if is_blank(value):
+            return None
+        try:
+            number = float(value.replace(",", ".") if isinstance(value, str) else value) / PER_SECOND[unit]
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not abs(number) < 1e12:
+            raise Broken(f"`{name}` is {quote(value)}, not a length of time", f"Write a plain number of {unit}.")
+        return max(0.0, number)
+
     def _name(self, names: tuple[str, ...]) -> str:
         return next(f"`{name}`" for name in names if self.get(name) is not None)
 
@@ -133,6 +148,9 @@ class Draft:
     prompt: str | None = None
     input_tokens: int | None = None
     prefix_blocks: tuple[int, ...] = ()
+    block_tokens: int = BLOCK_TOKENS
+    common_blocks: dict[int, int] | None = None
+    """Set where `prefix_blocks` mean nothing beyond this row: the places of those few that all rows have."""
     output_tokens: int | None = None
     answer: Message | None = None
     """The answer itself, whose length is estimated if `output_tokens` is not given."""
@@ -142,6 +160,24 @@ class Draft:
     time: object = None
     time_unit: str | None = None
     """The unit that the format gives to a numeric `time`."""
+    end: object = None
+    """When its answer ended, written like `time`."""
+    end_unit: str | None = None
+    duration_s: float | None = None
+    think_s: float | None = None
+    session: str | None = None
+    marks: tuple[int, ...] = ()
+    """Hashes of the messages that the turn before it may have sent, and last of its own."""
+    after: tuple[int, ...] = ()
+    """The positions of the requests of the same row that it waits for."""
+    is_linked: bool = False
+    """Whether its file is read as sessions unless the user says otherwise."""
+    is_conversation: bool = False
+    """Whether each answer among `messages` stands for a request of its own."""
+    later: Sequence[Any] = ()
+    """The turns that follow `messages`, as the row has them."""
+    notice: str | None = None
+    """What the user should know about how it was read, in whole sentences."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +185,7 @@ class Format:
     name: str
     fields: tuple[tuple[str, ...], ...]
     """What marks a row as this format: one name from each of these groups."""
-    read: Callable[[Row], Draft]
+    read: Callable[[Row], Draft | list[Draft]]
 
     def matches(self, row: Row) -> bool:
         return all(row.has(*names) for names in self.fields)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.workload.sessions import Sessions
 from autotune.workload.workload import Workload
 
 _BINS = 10
@@ -44,6 +45,23 @@ class Arrivals:
 
 
 @dataclass(frozen=True)
+class Spread:
+    mean: float
+    p50: float
+    p95: float
+    max: float
+
+
+@dataclass(frozen=True)
+class SessionFigures:
+    count: int
+    """A lone request counts as one."""
+    turns: Spread
+    think_s: Spread
+    """Of the turns after a session's first."""
+
+
+@dataclass(frozen=True)
 class Summary:
     format: str
     container: str
@@ -57,10 +75,15 @@ class Summary:
     output_tokens: Lengths | None
     arrivals: Arrivals | None
     prefix_sharing: float
+    sessions: SessionFigures | None
+    notices: list[str]
 
 
 def summarise(workload: Workload) -> Summary:
     outputs = workload.output_tokens[workload.output_tokens >= 0]
+    sessions, starts = workload.sessions, workload.arrivals
+    if sessions and starts is not None:
+        starts = starts[sessions.heads]
     return Summary(
         format=workload.format,
         container=workload.container,
@@ -72,14 +95,26 @@ def summarise(workload: Workload) -> Summary:
         digest=workload.digest,
         input_tokens=_lengths(workload.sizes, estimated=not workload.synthetic),
         output_tokens=_lengths(outputs, estimated=workload.outputs_estimated) if len(outputs) else None,
-        arrivals=None if workload.arrivals is None else _arrivals(workload.arrivals),
+        arrivals=None if starts is None else _arrivals(starts),
         prefix_sharing=round(workload.prefix_sharing(), 4),
+        sessions=_sessions(sessions) if sessions else None,
+        notices=workload.notices,
     )
 
 
 def as_json(workload: Workload) -> dict[str, Any]:
     skipped = [{"line": row.line, "reason": row.reason} for row in workload.skipped]
     return {**asdict(summarise(workload)), "skipped": skipped}
+
+
+def _sessions(sessions: Sessions) -> SessionFigures:
+    turns, pauses = sessions.turns[sessions.heads], sessions.think_s[sessions.turns == 0]
+    return SessionFigures(len(turns), _spread(turns), _spread(pauses))
+
+
+def _spread(values: NDArray[Any]) -> Spread:
+    p50, p95, most = np.percentile(values, (50, 95, 100), method="inverted_cdf").tolist()
+    return Spread(round(float(values.mean()), 3), p50, p95, most)
 
 
 def _lengths(values: NDArray[np.int64], *, estimated: bool) -> Lengths:

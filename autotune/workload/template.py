@@ -2,15 +2,14 @@
 
 import json
 import re
-from typing import Any
 
 from autotune.errors import InputError
+from autotune.workload.fields.paths import MISSING, look_up
 from autotune.workload.messages import last_user_turn, media_of, text_of
 from autotune.workload.row import Broken, Draft, NoRequest, Row, Unreadable, fold, listing, quote
 
 _NAME = r"\w(?:[\w .\-]*\w)?"
 _FIELD = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
-_MISSING = object()
 
 
 class Template:
@@ -48,8 +47,8 @@ class Template:
 
 
 def _field(row: Row, name: str, own_text: str) -> str:
-    value = _look_up(row, name)
-    if value is _MISSING or value is None:
+    value = look_up(row, name)
+    if value is MISSING or value is None:
         if fold(name) in ("text", "prompt") and own_text:
             return own_text
         if value is None or (fold(name) in ("text", "prompt") and row.has("text", "prompt", "messages")):
@@ -59,18 +58,3 @@ def _field(row: Row, name: str, own_text: str) -> str:
             f"Name one of those in --template, or write {{{{{name}}}}} to keep the braces as text.",
         )
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _look_up(row: Row, name: str) -> Any:
-    """A field, or a path into one such as `meta.title` or `turns.1`."""
-    if row.has(name):
-        return row.get(name)
-    value: Any = row.fields
-    for step in name.split("."):
-        if isinstance(value, dict) and Row(value).has(step):
-            value = Row(value).get(step)
-        elif isinstance(value, list) and step.isdecimal() and len(step) < 9 and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return _MISSING
-    return value

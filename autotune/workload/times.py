@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.errors import InputError
-from autotune.workload.row import Broken, Unreadable, is_blank, quote
+from autotune.workload.row import PER_SECOND, Broken, Unreadable, is_blank, quote
 
-PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 DATE_ORDERS = ("day-first", "month-first")
 IGNORE = "none"
 
@@ -56,10 +55,10 @@ class Clock:
         self._doubt = self._decimal_mark = ""
         self._previous = 0.0
 
-    def add(self, value: object, unit: str | None) -> None:
-        """Takes the next request's time. `unit` is what its format prescribes for numbers."""
+    def add(self, value: object, unit: str | None) -> float:
+        """Takes the next request's time, and returns it in seconds, or NaN. `unit` is its format's for numbers."""
         if self._unit == IGNORE:
-            return
+            return math.nan
         timed = not is_blank(value)
         if self._timed is not None and timed != self._timed:
             # If the first row lacks a time, skipping all that have one would be the wrong way round.
@@ -74,6 +73,21 @@ class Clock:
             self._day_first.append(day_first)
             self._month_first.append(month_first)
         self._timed = timed
+        return (month_first if math.isnan(day_first) else day_first) if timed else math.nan
+
+    def since_last(self, value: object, unit: str | None) -> float | None:
+        """The seconds from the latest request's time to this one, if both can be read."""
+        if not self._timed:
+            return None
+        previous = self._previous
+        try:
+            day_first, month_first = self._seconds(value, unit)
+        except Broken:
+            return None
+        finally:
+            self._previous = previous
+        spans = day_first - self._day_first[-1], month_first - self._month_first[-1]
+        return min((span for span in spans if span >= 0), default=None)
 
     def arrivals(self) -> NDArray[np.float64] | None:
         """Seconds after the earliest request, or None if the requests are not spread over time."""

@@ -1,6 +1,7 @@
 """A workload that has been read: a few numbers for each request, and the way back to its content."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError
 from autotune.workload import containers, sampling
-from autotune.workload.parser import Parser
+from autotune.workload.parser import Parsed, Parser
 from autotune.workload.prefixes import Prefixes, latest
 from autotune.workload.request import ReadOptions, Request, Skipped
 from autotune.workload.row import Broken, NoRequest
+from autotune.workload.sessions import Sessions
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,11 +36,17 @@ class Workload:
     """The model that most rows name."""
     digest: str
     skipped: list[Skipped] = field(repr=False)
+    notices: list[str] = field(repr=False)
+    """What the user should know about how the file was read, in whole sentences."""
     lines: NDArray[np.int64] = field(repr=False)
     sizes: NDArray[np.int64] = field(repr=False)
     output_tokens: NDArray[np.int64] = field(repr=False)
     """-1 where unknown."""
     arrivals: NDArray[np.float64] | None = field(repr=False)
+    """When each request's session starts."""
+    sessions: Sessions | None = field(repr=False)
+    """None if every request stands alone."""
+    _by_turn: bool = field(repr=False)
     _ordinals: NDArray[np.uint32] = field(repr=False)
     _checksums: NDArray[np.uint32] = field(repr=False)
     _prefixes: Prefixes = field(repr=False)
@@ -54,6 +62,16 @@ class Workload:
     def span_s(self) -> float | None:
         return None if self.arrivals is None else float(self.arrivals.max())
 
+    @property
+    def has_sessions(self) -> bool:
+        """Whether some session has more than one turn."""
+        return self.sessions is not None
+
+    @property
+    def session_count(self) -> int:
+        """A lone request counts as one."""
+        return len(self.sessions.heads) if self.sessions else len(self)
+
     def prefix_sharing(self, indices: Iterable[int] | None = None) -> float:
         """The share of prompt tokens that repeat another prompt's start, in all requests or in these."""
         chosen = np.arange(len(self)) if indices is None else np.fromiter(indices, np.int64)
@@ -68,45 +86,61 @@ class Workload:
         return self.fetch(np.argsort(-self.sizes, kind="stable")[: max(n, 0)])
 
     def sample(self, n: int, seed: int, *, exclude: Collection[int] = ()) -> list[Request]:
-        """Up to `n` different requests that stand for the workload, leaving out the indices in `exclude`."""
+        """The turns of up to `n` sessions that stand for the workload, and have no index in `exclude`."""
+        sessions = self.sessions
+        heads = sessions.heads if sessions else np.arange(len(self))
         free = np.ones(len(self), bool)
-        free[list(exclude)] = False
+        free[sessions.first[list(exclude)] if sessions else list(exclude)] = False
+        free = free[heads]
         n = min(n, int(free.sum()))
         if n <= 0:
             return []
+        sizes, outputs = self.sizes, self.output_tokens
+        if sessions:
+            sizes, outputs = sessions.totals(sizes), sessions.totals(outputs)
         rng = np.random.default_rng(seed % 2**64)
         if self.arrivals is None:
-            pool = np.flatnonzero(free)
-            return self.fetch(sampling.stratified(pool, n, self.sizes, self.output_tokens, self._prefixes, rng))
-        indices, arrivals = sampling.window(free, n, self.arrivals, self.sizes, self.output_tokens, rng)
+            pool = heads[free]
+            return self._turns(sampling.stratified(pool, n, sizes, outputs, self._prefixes, rng))
+        chosen, starts = sampling.window(free, n, self.arrivals[heads], sizes[heads], outputs[heads], rng)
+        start_of = dict(zip(heads[chosen].tolist(), starts.tolist(), strict=True))
         return [
-            replace(request, arrival=float(arrival))
-            for request, arrival in zip(self.fetch(indices), arrivals, strict=True)
+            replace(request, arrival=start_of[request.index if request.session is None else request.session])
+            for request in self._turns(heads[chosen])
         ]
+
+    def _turns(self, heads: NDArray[np.int64]) -> list[Request]:
+        return self.fetch(self.sessions.members(heads) if self.sessions else heads)
 
     def fetch(self, indices: Iterable[int]) -> list[Request]:
         """Reads these requests from the file again, and checks that they are what they were."""
         order = [range(len(self))[index] for index in indices]
-        wanted = {int(self._ordinals[index]): index for index in order}
+        wanted: dict[int, set[int]] = {}
+        for index in order:
+            wanted.setdefault(int(self._ordinals[index]), set()).add(index)
         found: dict[int, Request] = {}
-        parser = Parser(self.options)
+        parser = Parser(self.options, by_turn=self._by_turn)
         with containers.open_rows(self.path, self.options, parser.knows) as rows:
             for ordinal, (_, raw) in enumerate(rows.records):
-                if len(found) == len(wanted):
+                if not wanted:
                     break
-                if (index := wanted.get(ordinal)) is None:
-                    continue
-                try:
-                    parsed = parser.parse(raw)
-                except (Broken, NoRequest):
-                    break
-                if parsed.checksum != self._checksums[index]:
-                    break
-                arrival = None if self.arrivals is None else float(self.arrivals[index])
-                found[index] = parsed.request(int(self.lines[index]), index, arrival)
-        if len(found) < len(wanted):
+                if ordinal in wanted:
+                    members = wanted.pop(ordinal)
+                    with suppress(Broken, NoRequest):
+                        found |= self._unchanged(parser.parse(raw, ordinal), ordinal, members)
+        if len(found) < len(set(order)):
             raise InputError(
                 f"{self.path} has changed since it was read.",
                 "Run the command again, on a copy if something else rewrites the file.",
             )
         return [found[index] for index in order]
+
+    def _unchanged(self, turns: list[Parsed], ordinal: int, indices: set[int]) -> dict[int, Request]:
+        """Those of a row's requests that are wanted and still have their checksums."""
+        requests = {}
+        for index, parsed in enumerate(turns, int(np.searchsorted(self._ordinals, np.uint32(ordinal)))):
+            if index in indices and parsed.checksum == self._checksums[index]:
+                arrival = None if self.arrivals is None else float(self.arrivals[index])
+                request = parsed.request(int(self.lines[index]), index, arrival)
+                requests[index] = self.sessions.place(request) if self.sessions else request
+        return requests

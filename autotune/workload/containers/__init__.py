@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from autotune.errors import InputError
-from autotune.workload.containers import json_values, parquet, table, text
+from autotune.workload.containers import folder, json_values, parquet, table, text
 from autotune.workload.containers.records import Damaged, Knows, Rows, located
 from autotune.workload.request import ReadOptions
 from autotune.workload.row import listing
@@ -35,6 +35,9 @@ _FOREIGN = {
 def open_rows(path: Path, options: ReadOptions, knows: Knows) -> Iterator[Rows]:
     """The file's rows. Whatever goes wrong while they are read becomes an InputError."""
     try:
+        if path.is_dir():
+            yield folder.rows(path, lambda file: open_rows(file, options, knows))
+            return
         _require_file(path)
         with ExitStack() as stack:
             stream: IO[bytes] = stack.enter_context(path.open("rb"))
@@ -64,8 +67,6 @@ def open_rows(path: Path, options: ReadOptions, knows: Knows) -> Iterator[Rows]:
 def _require_file(path: Path) -> None:
     if not path.exists():
         raise InputError(f"The workload {path} does not exist.", "Check the path.")
-    if path.is_dir():
-        raise InputError(f"The workload {path} is a folder.", "Name a file in it.")
     if not path.is_file():
         raise InputError(
             f"The workload {path} is a pipe or a device, which cannot be read twice.",

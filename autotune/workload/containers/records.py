@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.workload.row import Broken, Unreadable
+from autotune.workload.row import Broken, NoRequest, Unreadable
 
 MAX_ROW = 32 * 2**20
 """Characters in one row: room for a few inline photographs, or eight million tokens of text."""
 
-Raw = str | dict[str, Any] | Broken
+Raw = str | dict[str, Any] | Broken | NoRequest
 """A row as JSON text, as fields, or as the reason why it is neither."""
 Record = tuple[int, Raw]
 Knows = Callable[[Iterable[str]], bool]
@@ -23,6 +23,8 @@ class Rows:
     container: str
     records: Iterator[Record]
     unit: str = "line"
+    files: tuple[Path, ...] = ()
+    """In a folder, the files that the records' numbers stand for."""
 
 
 class Damaged(Exception):

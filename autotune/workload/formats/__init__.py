@@ -1,6 +1,7 @@
 """The kinds of row that autotune reads, one module each."""
 
 from autotune.workload.formats import (
+    agent,
     alpaca,
     azure,
     batch,
@@ -17,5 +18,5 @@ from autotune.workload.formats import (
 
 _CONTENT = (recording, batch, litellm, chat, sharegpt, mtbench, alpaca, plain)
 TRACES = tuple(module.FORMAT for module in (mooncake, azure, burstgpt, lengths))
-FORMATS = (*(module.FORMAT for module in _CONTENT), *TRACES)
+FORMATS = (*(module.FORMAT for module in _CONTENT), *TRACES, agent.FORMAT)
 """A row has the first format that it matches, so those with more telling fields come first."""

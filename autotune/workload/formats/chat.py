@@ -11,7 +11,8 @@ def read(row: Row) -> Draft:
     if turns and turns[0]["role"] != "system":
         turns = messages.system_prompt(row) + turns
     awaits_answer = turns and (turns[-1]["role"] == "tool" or row.get("continue_final_message") is True)
-    return complete(Draft(messages=turns) if awaits_answer else messages.cut_conversation(turns), row)
+    draft = Draft(messages=turns, is_conversation=True) if awaits_answer else messages.cut_conversation(turns)
+    return complete(draft, row)
 
 
 FORMAT = Format("chat", (("messages", "conversation"),), read)

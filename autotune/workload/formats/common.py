@@ -1,5 +1,6 @@
 """The optional fields that any row of a data set may have."""
 
+from autotune.workload.jsontext import structure
 from autotune.workload.params import BOUNDS, read_params
 from autotune.workload.row import Broken, Draft, NoRequest, Row, fold
 
@@ -31,6 +32,27 @@ def with_time(draft: Draft, row: Row) -> Draft:
 def model_of(row: Row) -> str | None:
     model = row.get("model")
     return model if isinstance(model, str) else None
+
+
+def block_ids_of(row: Row, input_tokens: int, block_tokens: int) -> tuple[int, ...]:
+    """The row's `hash_ids`, without any that lie beyond its prompt."""
+    ids = structure(row, "hash_ids", list)
+    if not all(type(number) is int for number in ids):
+        ids = [_block_id(number) for number in ids]
+    blocks = -(-input_tokens // block_tokens)
+    if blocks and len(ids) > 4 * blocks + 4:
+        raise Broken(
+            f"it has {len(ids)} `hash_ids` for {input_tokens} tokens, not one for every {block_tokens}",
+            "Give the tokens behind each id as `block_size`, or remove `hash_ids`.",
+        )
+    return tuple(ids[:blocks])
+
+
+def _block_id(value: object) -> int:
+    digits = str(value).removesuffix(".0")
+    if not digits.isdecimal() or len(digits) > 80:
+        raise Broken("`hash_ids` holds something other than whole numbers")
+    return int(digits)
 
 
 def trace_row(row: Row, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Draft:

@@ -3,9 +3,10 @@
 import json
 import os
 import stat
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from autotune.workload import params
 from autotune.workload.containers.records import MAX_ROW
 from autotune.workload.formats.recording import LINE_START
 from autotune.workload.parser import Parser
+from autotune.workload.recorder.sharing import Sharing
 from autotune.workload.request import ReadOptions
-from autotune.workload.row import Broken, NoRequest
+from autotune.workload.row import Broken, Draft, NoRequest
 
 _CONTENT = ("messages", "prompt", "input", "instructions", "text", "reasoning")
 _KEPT = frozenset(("model", *_CONTENT, *params.BOUNDS, *params.NAMES))
@@ -34,6 +36,8 @@ class Call:
     error: str | None = None
     """In autotune's words: a server's own message can quote the prompt or the key."""
     written: bool = False
+    began: float = field(default_factory=time.monotonic)
+    """Its arrival by the monotonic clock."""
 
 
 class Journal:
@@ -43,6 +47,7 @@ class Journal:
         self.written = 0
         self._path, self._lengths_only, self._warn = path, lengths_only, on_warning
         self._parser = Parser(ReadOptions())
+        self._sharing = Sharing()
         self._failing = False
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -97,25 +102,27 @@ class Journal:
         output = call.output_tokens
         if output and isinstance(answers, int) and answers > 1:
             output //= answers
+        row["duration_s"] = round(time.monotonic() - call.began, 6)
         row |= {"input_tokens": call.input_tokens, "output_tokens": output}
+        line = json.dumps({**row, "body": _replayable(call.body)})
         # A call that continues a stored response does not hold its own history.
-        if not self._lengths_only and not call.body.get("previous_response_id"):
-            line = json.dumps({**row, "body": _replayable(call.body)})
-            if self._is_readable(line):
-                return line
+        draft = None if call.body.get("previous_response_id") else self._draft(line)
+        if draft and not self._lengths_only:
+            return line
         model = call.body.get("model")
-        return json.dumps({**row, "model": model[:1000] if isinstance(model, str) else None})
+        row["model"] = model[:1000] if isinstance(model, str) else None
+        if draft and call.input_tokens:
+            row |= self._sharing.fields(draft, call.input_tokens)
+        return json.dumps(row)
 
-    def _is_readable(self, line: str) -> bool:
+    def _draft(self, line: str) -> Draft | None:
         """One odd call must not make a whole recording unusable; it is kept as lengths instead."""
-        if len(line) > MAX_ROW:
-            return False
         try:
-            with suppress(NoRequest):
-                self._parser.parse(line)
+            return self._parser.parse(line)[0].draft if len(line) <= MAX_ROW else None
         except Broken:
-            return False
-        return True
+            return None
+        except NoRequest:
+            return Draft()
 
 
 def _replayable(body: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from aiohttp import web
@@ -13,6 +15,7 @@ from autotune.workload.recorder.journal import Call, Journal
 from autotune.workload.recorder.usage import StreamTap, asking_for_usage, note_answer
 from autotune.workload.row import Broken
 
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _HOP_BY_HOP = (
     "connection",
     "keep-alive",
@@ -56,12 +59,14 @@ class Proxy:
         self._epoch = time.time() - time.monotonic()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        arrived_at = self._epoch + time.monotonic()
+        began = time.monotonic()
+        if not _is_local(request):
+            return web.Response(status=403, text="The recorder answers only at localhost.\n")
         data = await request.read()
         endpoint = next((end for end in ENDPOINTS if request.path.rstrip("/").endswith(end)), None)
         if request.method != "POST" or not endpoint:
             return await self._forward(request, data, None, hide_usage=False)
-        call = _call(arrived_at, f"/v1{endpoint}", data)
+        call = Call(self._epoch + began, f"/v1{endpoint}", _body(data), began=began)
         changed = None if self._verbatim or endpoint == "/responses" else asking_for_usage(call.body)
         try:
             data = json.dumps(changed).encode() if changed else data
@@ -148,12 +153,21 @@ class Proxy:
         return web.json_response({"error": {"message": f"autotune record: {cause}", "code": 502}}, status=502)
 
 
-def _call(arrived_at: float, endpoint: str, data: bytes) -> Call:
+def _is_local(request: web.Request) -> bool:
+    """A web page can reach a loopback port too, directly or under a name of its own that it points there."""
+    names = f"//{request.headers.get('Host', 'localhost')}", request.headers.get("Origin", "//localhost")
+    try:
+        return all(urlsplit(name).hostname in _LOOPBACK for name in names)
+    except ValueError:
+        return False
+
+
+def _body(data: bytes) -> dict[str, Any]:
     try:
         body = jsontext.parse(data.decode("utf-8-sig"))
     except (Broken, UnicodeError):
         body = None
-    return Call(arrived_at, endpoint, body if isinstance(body, dict) else {})
+    return body if isinstance(body, dict) else {}
 
 
 def _passed(headers: Mapping[str, str], *dropped: str) -> list[tuple[str, str]]:

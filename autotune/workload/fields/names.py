@@ -1,0 +1,89 @@
+"""What a field's name suggests that it holds."""
+
+import re
+from functools import lru_cache
+
+from autotune.workload.row import PER_SECOND
+
+
+def _any_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_MEDIA = _any_of("image images img imgs photo photos picture pictures screenshot screenshots audio audios video videos")
+_SESSION = _any_of("session conversation conv convo thread chat dialog dialogue")
+_ID = _any_of("id uuid uid key hash number no")
+_TOKENS = _any_of("token tokens tok toks ntokens isl osl")
+_USAGE = _any_of("usage tokens token")
+_LENGTH = _any_of("len length count size chars characters words")
+_NOT_A_LENGTH = _any_of(
+    "per first time latency duration ms cost costs price rate id ids cache cached reasoning block batch audio image"
+)
+_BOUND = _any_of("max maximum limit")
+_INPUT = _any_of("input prompt prefill context request in isl")
+_OUTPUT = _any_of("output completion generated generation gen decode response answer reply out candidates eval osl")
+_THINK = _any_of("think delay pause")
+_DURATION = _any_of("duration latency elapsed e2e took")
+_TIME = _any_of("time timestamp ts t date datetime at arrival arrived created started start received epoch when")
+_END = _any_of("end ended finish finished completed")
+_NOT_AN_ARRIVAL = _any_of("first ttft queue updated modified completion zone unit limit")
+_SPELT_UNITS = {"sec": "s", "secs": "s", "seconds": "s", "millis": "ms", "milliseconds": "ms", "micros": "us"}
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]).lower())
+
+
+@lru_cache(maxsize=4096)
+def role_of(path: str) -> str | None:
+    """One of the roles of --field, `length` for a length of who knows what, or None."""
+    parent, _, name = path.rpartition(".")
+    words = set(words_of(name))
+    if words & _SESSION and words <= _SESSION | _ID | {"x", "litellm", "user", "client"}:
+        return "session" if words & _ID or words <= {"session", "thread"} else None
+    if words and words <= _ID:
+        return "session" if _SESSION.intersection(words_of(parent)[-1:]) else None
+    if words in ({"hash", "ids"}, {"block", "ids"}, {"block", "hashes"}):
+        return "hash_ids"
+    if (counts_tokens(path) or words & _LENGTH) and not words & _NOT_A_LENGTH:
+        return _length_role(words)
+    if words & _MEDIA and not words & _TOKENS:
+        return "image"
+    return _time_role(words)
+
+
+def counts_tokens(path: str) -> bool:
+    """Whether the name gives tokens as its unit, as `output_tokens` and `usage.output` do and `length` does not."""
+    parent, _, name = path.rpartition(".")
+    words = set(words_of(name))
+    in_usage = _USAGE.intersection(words_of(parent.rpartition(".")[2])) and words <= _INPUT | _OUTPUT
+    return bool(words & _TOKENS or in_usage)
+
+
+def _length_role(words: set[str]) -> str | None:
+    if words & _BOUND:
+        return None if words & _INPUT else "max_tokens"
+    if words & _INPUT:
+        return "input_tokens"
+    if words & _OUTPUT:
+        return "output_tokens"
+    return "length" if words & (_TOKENS | {"len", "length"}) else None
+
+
+def _time_role(words: set[str]) -> str | None:
+    if words & _NOT_AN_ARRIVAL:
+        return None
+    if words & _THINK:
+        return "think"
+    if words & _DURATION or ("time" in words and words & {"api", "response", "total"}):
+        return "duration"
+    if words & _END:
+        return "end" if words & _TIME else None
+    return "time" if words & _TIME else None
+
+
+@lru_cache(maxsize=4096)
+def unit_of(path: str) -> str | None:
+    """The unit of time with which a name ends, as `latency_ms` and `Time (seconds)` do."""
+    last = "".join(words_of(path)[-1:])
+    return last if last in PER_SECOND else _SPELT_UNITS.get(last)
