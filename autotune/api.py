@@ -78,10 +78,17 @@ class Study:
         return _public(Verdict, self._summary["verdict"]) if self._summary["verdict"] else None
 
     def choose(
-        self, *, goal: Goal | None = None, latency: str | None = None, slo: str | Sequence[str] | None = None
+        self,
+        *,
+        goal: Goal | None = None,
+        latency: str | None = None,
+        slo: str | Sequence[str] | None = None,
+        target_rate: float | None = None,
+        price: float | None = None,
     ) -> "Study":
         """The same trials under another goal or other limits. It needs no engine, and stores nothing."""
-        return Study(self._study.judged_by(self._study.spec.objective.changed(goal, latency, slo)), self._store)
+        objective = self._study.spec.objective.changed(goal, latency, slo).priced(target_rate, price)
+        return Study(self._study.judged_by(objective), self._store)
 
     def export(
         self,

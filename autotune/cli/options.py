@@ -68,7 +68,8 @@ Seed = Annotated[int | None, Option(metavar="N", min=0, help="Seeds every random
 
 LOAD = "Load"
 Concurrency = Annotated[
-    str | None, Option(metavar="LEVELS", help="Requests in flight, e.g. 1,8,32.", rich_help_panel=LOAD)
+    str | None,
+    Option(metavar="LEVELS", help="Requests in flight, or sessions at once, e.g. 1,8,32.", rich_help_panel=LOAD),
 ]
 Speed = Annotated[
     str | None,
@@ -83,7 +84,8 @@ Goal = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="throughput (the default for a batch job), latency (for timed traffic) or knee.",
+        help="throughput (the default for a batch job), latency (for timed traffic), capacity (the most traffic "
+        "within the limits) or knee.",
         rich_help_panel=VERDICT,
     ),
 ]
@@ -94,6 +96,14 @@ Latency = Annotated[
 Slo = Annotated[
     list[str] | None,
     Option(metavar="LIMIT", help="A limit, e.g. 'ttft.p95<=2s'. Repeatable.", rich_help_panel=VERDICT),
+]
+TargetRate = Annotated[
+    float | None,
+    Option(metavar="N", help="The requests a second to serve, for the number of servers.", rich_help_panel=VERDICT),
+]
+Price = Annotated[
+    float | None,
+    Option(metavar="AMOUNT", help="Of one server for an hour, for the cost of tokens.", rich_help_panel=VERDICT),
 ]
 
 GUARD = "Guard"

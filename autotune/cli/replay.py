@@ -36,13 +36,19 @@ def replay(
         str | None,
         Option(metavar="TIME", help="Cut off what is unfinished after this long.", rich_help_panel=o.LOAD),
     ] = None,
+    slo: o.Slo = None,
     stall_timeout: o.StallTimeout = None,
     seed: o.Seed = None,
     json: o.Json = False,
 ) -> None:
-    """Measure a running server at one load. Its key is read from VLLM_API_KEY or OPENAI_API_KEY."""
+    """Measure a running server. Exits with 1 if a request fails or a limit is missed at any load.
+
+    Its key is read from VLLM_API_KEY or OPENAI_API_KEY.
+    """
     from autotune.cli.background import interrupt_on_signals
     from autotune.cli.measured import print_pass
+    from autotune.core.gate import check_limits
+    from autotune.core.objective import Objective
     from autotune.replay.calls import Sampling
     from autotune.replay.load import Load, choose_loads
     from autotune.replay.standalone import connect, prepare, run_pass
@@ -55,23 +61,29 @@ def replay(
         raise InputError(f"--temperature cannot be {temperature:g}.", "Use a number from 0 up.")
     rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions))
     kind, loads = choose_loads(concurrency, speed, rate, rows.timed)
-    if len(loads) > 1:
-        raise InputError(f"replay measures one load, and --{kind} gives {len(loads)}.", "Run it once for each.")
-    load = Load(kind, loads[0] if loads else 1 if kind == "speed" else _DEFAULT_IN_FLIGHT)
+    objective = Objective("latency").changed(None, None, slo)
+    levels = loads or (1 if kind == "speed" else _DEFAULT_IN_FLIGHT,)
     limit_s = parse_duration(duration, "--duration") if duration else None
     stall_s = parse_duration(stall_timeout, "--stall-timeout") if stall_timeout else DEFAULT_STALL_S
     endpoint = connect(url, model, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
     sampling = Sampling(max_tokens, temperature, endpoint.context())
-    calls, warnings = prepare(rows, endpoint, load, sampling, requests, output_tokens, seed or 0)
+    calls, warnings = prepare(rows, endpoint, kind, sampling, requests, output_tokens, seed or 0)
     for warning in warnings:
         warn(warning)
-    say(f"Replaying {count(len(calls), 'request')} against {endpoint.model}, at {load}.", "dim", to=err)
-    result, engine, problems = run_pass(endpoint, calls, load, stall_s, limit_s)
+    passes, is_sound = [], True
+    for load in (Load(kind, level, rows.has_sessions) for level in levels):
+        say(f"Replaying {count(len(calls), 'request')} against {endpoint.model}, at {load}.", "dim", to=err)
+        done, engine, problems = run_pass(endpoint, calls, load, stall_s, limit_s)
+        metrics, limits = done.metrics, check_limits(done, objective.slos)
+        passes.append(asdict(metrics) | {"engine": engine and asdict(engine), "load_kind": kind, "load": load.level})
+        passes[-1]["limits"] = [asdict(each) for each in limits]
+        if not json:
+            print_pass(metrics, engine, limits, title=str(load) if len(levels) > 1 else None)
+        for problem in problems:
+            warn(problem)
+        is_whole = not metrics.failed and (bool(limit_s) or not metrics.cut_off)
+        is_sound &= is_whole and all(each.met for each in limits)
     if json:
-        print_json(asdict(result.metrics) | {"engine": engine and asdict(engine)})
-    else:
-        print_pass(result.metrics, engine)
-    for problem in problems:
-        warn(problem)
-    if result.metrics.failed or (result.metrics.cut_off and not limit_s):
+        print_json(passes if len(passes) > 1 else passes[0])
+    if not is_sound:
         raise Exit(1)

@@ -22,6 +22,8 @@ def report(
     goal: o.Goal = None,
     latency: o.Latency = None,
     slo: o.Slo = None,
+    target_rate: o.TargetRate = None,
+    price: o.Price = None,
 ) -> None:
     """Write a study's review as one offline HTML file, or its trials as CSV."""
     from autotune.cli.stored import read_study
@@ -29,6 +31,7 @@ def report(
 
     format = format_for(out, format)
     study, store = read_study(db, name, goal, latency, slo)
+    study = study.judged_by(study.spec.objective.priced(target_rate, price))
     if out == "-":
         sys.stdout.buffer.write(render(study, store, format))
     else:

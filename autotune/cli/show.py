@@ -10,6 +10,8 @@ def show(
     goal: o.Goal = None,
     latency: o.Latency = None,
     slo: o.Slo = None,
+    target_rate: o.TargetRate = None,
+    price: o.Price = None,
     json: o.Json = False,
 ) -> None:
     """Show a study's trials, front and verdict, also while it runs. Other limits need no engine."""
@@ -18,6 +20,7 @@ def show(
     from autotune.report.summary import summary
 
     study, store = read_study(db, name, goal, latency, slo)
+    study = study.judged_by(study.spec.objective.priced(target_rate, price))
     if json:
         print_json(summary(study, store))
         return

@@ -113,6 +113,8 @@ def study(
     goal: o.Goal = None,
     latency: o.Latency = None,
     slo: o.Slo = None,
+    target_rate: o.TargetRate = None,
+    price: o.Price = None,
     confirm: Annotated[
         int | None,
         Option(

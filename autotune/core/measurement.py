@@ -31,6 +31,11 @@ class Attempt:
     def point(self) -> tuple[str, float]:
         return self.command.key, self.load
 
+    @property
+    def title(self) -> str:
+        titles = {"round": f"Round {self.round + 1}", "headroom": "Long replay"}
+        return titles.get(self.purpose, self.purpose.capitalize())
+
     def ended(self, outcome: Outcome, launch: int | None = None) -> "Measurement":
         own = {each.name: getattr(self, each.name) for each in fields(Attempt)}
         return Measurement(**own, outcome=outcome, launch=launch)

@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.replay.metrics import Measure
 from autotune.units import format_duration, parse_duration
 
-Goal = Literal["throughput", "latency", "knee"]
+Goal = Literal["throughput", "latency", "knee", "capacity"]
 Metric = Literal["throughput", "latency"]
 
 NEAR_BEST = 0.03
@@ -83,22 +83,44 @@ class Objective:
     slos: tuple[Slo, ...] = ()
     max_drift: float = 0.05
     """How far answers may drift from the baseline's, beyond its own noise."""
+    target_rate: float | None = None
+    """The requests a second that a fleet is to serve."""
+    price: float | None = None
+    """Of one server for an hour."""
+
+    @property
+    def wants_edge(self) -> bool:
+        return self.goal == "capacity" or self.target_rate is not None or self.price is not None
+
+    def priced(self, target_rate: float | None, price: float | None) -> Self:
+        for option, value in (("--target-rate", target_rate), ("--price", price)):
+            if value is not None and not (isinstance(value, int | float) and 0 < value < 1e12):
+                raise InputError(f"{option} cannot be {value!r}.", "Give a number above 0, like 2.5.")
+        return replace(self, target_rate=target_rate or self.target_rate, price=price or self.price)
 
     def changed(self, goal: str | None, latency: str | None, slo: str | Sequence[str] | None) -> Self:
         if goal and goal not in get_args(Goal):
-            raise InputError(f"--goal cannot be {goal!r}.", "Use throughput, latency or knee.")
+            raise InputError(f"--goal cannot be {goal!r}.", "Use throughput, latency, knee or capacity.")
         if not isinstance(slo, str | Sequence | None):
             raise InputError(f"--slo {slo!r} is not a limit.", "Write it as text, like 'ttft.p95<=2s'.")
         slos = [Slo.parse(text) for text in ([slo] if isinstance(slo, str) else slo or ())]
-        return replace(
+        changed = replace(
             self,
             goal=cast(Goal, goal) or self.goal,
             latency=Axis.parse(latency, "--latency") if latency else self.latency,
             slos=self.slos if slo is None else tuple(dict.fromkeys(slos)),
         )
+        if changed.goal == "capacity" and not changed.slos:
+            raise InputError(
+                "--goal capacity looks for the most traffic within limits, and none is given.",
+                "Add one or more, like --slo 'ttft.p95<=2s' --slo 'tpot.p95<=100ms'.",
+            )
+        return changed
 
     def asks_the_same(self, other: "Objective") -> bool:
-        return (self.goal, self.latency, set(self.slos)) == (other.goal, other.latency, set(other.slos))
+        # Rounds for capacity take their latency from the limit that binds.
+        same_latency = self.latency == other.latency or self.goal == "capacity"
+        return same_latency and (self.goal, set(self.slos)) == (other.goal, set(other.slos))
 
     def thin(self, requests: int) -> list[str]:
         """Warnings about percentiles that so few requests cannot pin down."""

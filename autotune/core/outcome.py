@@ -103,6 +103,13 @@ class Result:
     def excess(self, objective: Objective) -> float:
         return max(self.excesses(objective).values(), default=-1)
 
+    def strain(self, objective: Objective) -> float:
+        """The largest share of a limit on latency that it takes."""
+        return max(((self.figure(slo.axis) or 0) / slo.seconds for slo in objective.slos), default=0) or 1e-9
+
+    def tightest(self, objective: Objective) -> Axis:
+        return max(objective.slos, key=lambda slo: (self.figure(slo.axis) or 0) / slo.seconds).axis
+
     def misses(self, objective: Objective) -> list[str]:
         """Each limit that it is over, in words."""
         misses = [

@@ -31,6 +31,8 @@ class WorkloadFacts:
     synthetic: bool
     longest_answer: int
     """0 if the workload has no output lengths."""
+    sessions: int | None = None
+    """None if every request stands alone."""
 
 
 @dataclass(frozen=True, kw_only=True)

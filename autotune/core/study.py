@@ -121,7 +121,9 @@ class Study:
 
     @cached_property
     def feasible(self) -> Sequence[Measurement]:
-        return [trial for trial in self.measured if trial.result.excess(self.spec.objective) <= 0]
+        """A server that falls behind has no capacity for that load, whatever its latencies were so far."""
+        within = (trial for trial in self.measured if trial.result.excess(self.spec.objective) <= 0)
+        return [trial for trial in within if not (self.seeks_capacity and trial.result.metrics.kept_up is False)]
 
     def is_feasible(self, trial: Measurement) -> bool:
         return trial.number in self._feasible_numbers
@@ -153,17 +155,36 @@ class Study:
         return spent
 
     @property
-    def loads(self) -> tuple[int | float, ...]:
-        return self.work.loads if self.work else self.spec.loads
+    def seeks_capacity(self) -> bool:
+        return self.spec.objective.goal == "capacity"
 
     @property
+    def has_arrivals(self) -> bool:
+        return self.spec.load_kind != "concurrency"
+
+    @property
+    def has_sessions(self) -> bool:
+        return self.spec.workload.sessions is not None
+
+    @cached_property
+    def loads(self) -> tuple[int | float, ...]:
+        if self.work and self.seeks_capacity:
+            return tuple(sorted({self.work.first_load or self.work.loads[0], *(trial.load for trial in self.counted)}))
+        return self.work.loads if self.work else self.spec.loads
+
+    @cached_property
     def fixed_load(self) -> float | None:
-        """The user cannot choose how fast traffic arrives, so only that load can be recommended."""
+        """The one load at which settings are compared, where the user cannot choose how fast traffic arrives.
+
+        For capacity it is the highest that any have sustained.
+        """
+        if self.seeks_capacity:
+            return max((trial.load for trial in self.feasible), default=min(self.loads, default=None))
         timed = self.spec.load_kind == "speed"
         return min(self.loads, key=lambda load: abs(load - 1), default=None) if timed else None
 
     def load_of(self, level: float) -> Load:
-        return Load(self.spec.load_kind, level)
+        return Load(self.spec.load_kind, level, self.has_sessions)
 
     def projects(self, axis: Axis) -> bool:
         """Whether any trial's figure on this axis is a projection."""

@@ -1,7 +1,8 @@
 """The work of a study. The pilot fixes it, so that every trial does the same."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median
 
 from autotune.engine.kv_cache import CacheNeed
 from autotune.engine.space import Space
@@ -10,7 +11,9 @@ from autotune.replay.calls import Sampling, Slot
 from autotune.replay.wave import Lengths
 
 LONGER = 4
-"""A test of headroom has this many times the requests of a trial."""
+"""A test of the edge is at least this many times as long as a trial."""
+
+_RETURNS, _LONGEST_SESSION_PASS_S = 5, 600
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Pace:
     def request_s(self, lengths: Lengths, batch: float) -> float:
         """The engine's time for a typical request, when this many share each step."""
         return lengths.prompt * self.token_s + lengths.answer * (self.token_s + self.sequence_s + self.step_s / batch)
+
+    def answer_s(self, turn: Slot) -> float:
+        """For a turn of a session, whose history is mostly cached."""
+        read = turn.prompt_tokens / 10 if turn.after else turn.prompt_tokens
+        return read * self.token_s + (turn.output_tokens or 1) * (self.step_s + self.token_s + self.sequence_s)
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,18 @@ class Work:
     """For the rounds. Empty if the workload has no requests to spare."""
     longest: tuple[Slot, ...]
     long_replay: tuple[Slot, ...] = ()
-    """For timed traffic, a longer stretch that tests the headroom."""
+    """More traffic, which tests the edge."""
     loads: tuple[int | float, ...]
+    first_load: int | float | None = None
+    """Where the climb to the capacity starts, if not at the lowest of the loads."""
     ladder: bool = False
     """Whether the loads are searched. Otherwise each is wanted, as those that the user lists are."""
     window_s: float | None = None
     """The longest steady part of a window. None if trials are whole passes."""
+    pass_s: float | None = None
+    """For how long a pass sends, whatever the load. None if it sends each of the slots once."""
+    turns: int = 0
+    """For passes of whole sessions, the fewest requests."""
     space: Space
     levers: Space = field(default_factory=dict)
     """Other values for flags that need a launch. Each is tried on the best settings so far, if it could gain."""
@@ -79,10 +93,8 @@ class Work:
     def means(self) -> Lengths:
         return Lengths.of(self.slots)
 
-    def headroom_slots(self) -> list[Slot]:
-        """The long replay, going round again where the workload is too short for it."""
-        stretch = self.long_replay or self.held_out or self.slots
-        span = (stretch[-1].arrival or 0) - (stretch[0].arrival or 0)
-        period = span * len(stretch) / max(len(stretch) - 1, 1)
-        laps = -(-LONGER * len(self.slots) // len(stretch))
-        return [replace(slot, arrival=(slot.arrival or 0) + lap * period) for lap in range(laps) for slot in stretch]
+    @cached_property
+    def session_pass_s(self) -> float:
+        """Time for a session to come back several times, which is when it finds its cache gone."""
+        cycles = [slot.think_s + self.pace.answer_s(slot) for slot in self.slots if slot.after]
+        return min(_RETURNS * median(cycles or [0]), _LONGEST_SESSION_PASS_S)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Self
 
 import pynvml
@@ -98,6 +99,8 @@ class GpuUse:
     lowest_clock_mhz: int | None
     throttled: bool
     shared: bool
+    mean_watts: float | None = None
+    """Of all its GPUs together."""
 
 
 class GpuWatch:
@@ -105,7 +108,7 @@ class GpuWatch:
 
     def __init__(self, visible: str | None) -> None:
         self._visible = visible
-        self._readings: list[Gpu] = []
+        self._readings: list[list[Gpu]] = []
         self._over = threading.Event()
 
     def __enter__(self) -> Self:
@@ -118,12 +121,14 @@ class GpuWatch:
     def _watch(self) -> None:
         with _devices(self._visible) as devices:
             while devices and not self._over.is_set():
-                self._readings += [_read(device) for device in devices]
+                self._readings.append([_read(device) for device in devices])
                 self._over.wait(1)
 
     def use(self, ours: Collection[int]) -> GpuUse | None:
-        if not (seen := list(self._readings)):
+        readings = list(self._readings)
+        if not (seen := [gpu for gpus in readings for gpu in gpus]):
             return None
+        watts = [sum(gpu.watts or 0 for gpu in gpus) for gpus in readings if all(gpu.watts for gpu in gpus)]
         return GpuUse(
             max((gpu.total - gpu.free for gpu in seen if gpu.total and gpu.free is not None), default=None),
             max((gpu.temperature for gpu in seen if gpu.temperature), default=None),
@@ -132,4 +137,5 @@ class GpuWatch:
             throttled=any(gpu.throttled for gpu in seen),
             # Inside a container NVML gives the host's process ids, so one unknown id is the engine itself.
             shared=any(len(gpu.pids) > 1 and not set(gpu.pids) <= set(ours) for gpu in seen),
+            mean_watts=fmean(watts) if watts else None,
         )

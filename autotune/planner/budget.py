@@ -12,6 +12,7 @@ from autotune.core.study import Study
 from autotune.engine.live import LIVE_FLAGS
 from autotune.planner.contest import Contest, contest_for, open_contest
 from autotune.planner.costs import Costs
+from autotune.planner.search.climb import rungs_to_expect
 from autotune.planner.search.convergence import settings_to_go
 from autotune.planner.search.guide import Guide
 from autotune.planner.search.levers import Levers
@@ -114,6 +115,8 @@ class Budget:
             if pulled := Levers(guide).expected(load):
                 # A lever may win, whatever the batch limits promise.
                 trials, contest = [*trials, *pulled], contest if contest and len(contest.sides) > 1 else None
+        rung = space.trial({}, self.study.fixed_load or 1)
+        trials += [rung] * rungs_to_expect(self.study, is_searching=bool(trials)) * (not self.site.confirm_only)
         trials = trials[: int(max(0, min(len(trials), self.trials_left)))]
         return trials, contest or self._contest(searching=bool(trials))
 

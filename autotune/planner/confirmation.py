@@ -1,4 +1,4 @@
-"""The next step of the confirmation: open one, measure a side, decide, burst, test the headroom."""
+"""The next step of the confirmation: open one, measure a side, decide, burst, test the edge."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ from autotune.core.measurement import Attempt, Measurement, Purpose
 from autotune.core.study import Study
 from autotune.planner.contest import contest_for, contest_of
 from autotune.planner.costs import BURST, Costs
+from autotune.planner.edge import is_worth_testing, next_test
 from autotune.verdict.decision import decide
 from autotune.verdict.exclusions import weakness
 from autotune.verdict.finalist import next_finalist, terms_for
-from autotune.verdict.headroom import highest_hope
 from autotune.verdict.judge import burst_of, in_flight
 from autotune.verdict.rounds import sittings, whole_rounds
 from autotune.verdict.standing import standing
@@ -29,15 +29,16 @@ def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Conf
         finalist = study.trials[terms.finalist]
         # The burst follows the first round, on its engine, so a finalist that cannot take it falls early.
         return _burst(study, finalist) if made and not burst_of(study, finalist) else _side(study, terms, made, worker)
-    if (held := standing(study)) and (number := held[-1][1].winner) is not None:
-        winner = study.trials[number]
-        if not burst_of(study, winner):
-            return _burst(study, winner)
-        if held[-1][0].tests_headroom and (hope := highest_hope(study, winner)) and not hope[1]:
-            return _check(study, "headroom", winner, hope[0])
+    held = standing(study)
+    winner = study.trials[number] if held and (number := held[-1][1].winner) is not None else None
+    if winner and not burst_of(study, winner):
+        return _burst(study, winner)
     finalist_to_be = next_finalist(study)
     if finalist_to_be and (rounds := contest_for(study, finalist_to_be).rounds_within(study, costs, time_left)):
         return terms_for(study, finalist_to_be, rounds)
+    if winner and held[-1][0].tests_headroom and (wanted := next_test(study, winner)):
+        test = _check(study, "headroom", *wanted)
+        return test if is_worth_testing(study, costs.job_s(study, test, launch=False)) else None
     return None
 
 

@@ -16,6 +16,8 @@ from autotune.verdict.standing import baseline_point
 _FEWEST_ROUNDS = 3
 # With this lead, each round is likely to show the gain that ends a confirmation early. Windows need less.
 _LIKELY_LARGE, _LIKELY_CLEAR = 1.7, 1.25
+# It takes about this many tests to find one edge.
+_TESTS = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Contest:
         # With nothing to compare, one round is made.
         seconds = (rounds if len(self.sides) > 1 else 1) * self.round_s(study, costs)
         seconds += costs.job_s(study, replace(finalist, purpose="burst", load=BURST), launch=False)
-        if study.fixed_load and (faster := [load for load in study.loads if load > study.fixed_load]):
+        if study.spec.objective.wants_edge and study.fixed_load:
+            test_s = costs.job_s(study, replace(finalist, purpose="headroom"), launch=False)
+            seconds += min(len(self.sides), 2) * (_TESTS * test_s + costs.launch_s(study))
+        elif study.fixed_load and (faster := [load for load in study.loads if load > study.fixed_load]):
             # Where speeds are searched, it is an even chance that a higher one is sustained, and needs its test.
             speed, chance = (faster[0], 0.5) if study.work and study.work.ladder else (faster[-1], 1)
             seconds += chance * costs.job_s(study, replace(finalist, purpose="headroom", load=speed), launch=True)

@@ -5,12 +5,13 @@ from statistics import median
 
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
-from autotune.core.work import LONGER
+from autotune.core.traffic import traffic_for
 from autotune.engine.live import SEQS, TOKENS, USUAL_LIMITS
 from autotune.engine.logs import warm_start_s
 from autotune.engine.shape import ModelShape
 from autotune.planner.windows import window_cost_s
 from autotune.replay.load import schedule
+from autotune.replay.sessions import sessions_of
 
 BURST = 256
 # Before any launch is timed: 30 s for a small model, and about ten minutes for 50 GiB of weights.
@@ -23,6 +24,7 @@ class Costs:
     def __init__(self, shape: ModelShape | None) -> None:
         self._shape = shape
         self._simulated: dict[tuple[float, float, bool], tuple[float, float]] = {}
+        self._timed: dict[tuple[str, float], float] = {}
 
     def job_s(self, study: Study, attempt: Attempt, launch: bool) -> float:
         if study.work is None:
@@ -31,11 +33,16 @@ class Costs:
         elif study.work.window_s:
             is_burst = attempt.purpose == "burst"
             seconds = self.burst_s(study) if is_burst else window_cost_s(study, study.work, attempt)
+        elif study.work.pass_s or (study.has_sessions and attempt.purpose != "burst"):
+            seconds = self.burst_s(study) if attempt.purpose == "burst" else self._timed_pass_s(study, attempt)
         elif attempt.purpose == "burst":
             whole_s = self._pass_s(study, attempt, _top_load(study)) * attempt.load / len(study.work.slots)
             seconds = min(self.burst_s(study), whole_s)
         else:
-            seconds = self._pass_s(study, attempt, attempt.load) * (LONGER if attempt.purpose == "headroom" else 1)
+            seconds = self._pass_s(study, attempt, attempt.load)
+            if attempt.purpose == "headroom":
+                sent = traffic_for(study.work, "headroom", study.load_of(attempt.load)).slots
+                seconds *= len(sent) / len(study.work.slots)
         return seconds + (self.launch_s(study) if launch else 0)
 
     def launch_s(self, study: Study) -> float:
@@ -52,7 +59,7 @@ class Costs:
     def burst_s(self, study: Study) -> float:
         """Long enough for the batch and the KV cache to fill, which is when memory peaks."""
         top, work = Attempt(command=study.spec.baseline, load=_top_load(study)), study.work
-        if work and work.window_s:
+        if work and (work.window_s or work.pass_s or study.has_sessions):
             # Twice the time to read all of its prompts.
             return min(max(2 * BURST * work.means.prompt * work.pace.token_s, 15), 300)
         return min(max(2 * self._pass_s(study, top, top.load), 15), 300)
@@ -63,6 +70,25 @@ class Costs:
             self._simulate(study, self._batch(study, each, each.load), each.load) for each in (ours, theirs)
         )
         return max(second[0] / first[0], second[1] / first[1])
+
+    def _timed_pass_s(self, study: Study, attempt: Attempt) -> float:
+        """Where arrivals or think times set the length of a pass, and the engine hardly does."""
+        work = study.work
+        assert work
+        if (key := (attempt.purpose, attempt.load)) not in self._timed:
+            traffic = traffic_for(work, attempt.purpose, study.load_of(attempt.load))
+            slots, load = traffic.slots, traffic.load
+            if load.seconds:
+                seconds = load.seconds + work.pace.token_s * sum(slot.prompt_tokens for slot in traffic.primers)
+            elif load.of_sessions:
+                lengths = [session.seconds for session in sessions_of(slots, work.pace.answer_s)]
+                dues = schedule([each.turns[0].arrival for each in sessions_of(slots)], load)
+                seconds = max(lengths) + (dues[-1] if dues else sum(lengths) / load.level)
+            else:
+                dues = schedule([slot.arrival for slot in slots], load)
+                seconds = dues[-1] if dues else len(slots) * work.pace.request_s(work.means, load.level)
+            self._timed[key] = seconds + 2 * work.pace.request_s(work.means, 1)
+        return self._timed[key]
 
     def _pass_s(self, study: Study, attempt: Attempt, load: float) -> float:
         """A rough simulation, corrected by how it fares on the most similar trial."""

@@ -9,11 +9,13 @@ from typing import Any
 from autotune.engine.endpoint import Endpoint
 from autotune.errors import InputError
 from autotune.replay.filler import filler, past_answer
+from autotune.replay.history import Echo, chat_echo, filler_echo
 from autotune.workload import Request
 
 DEFAULT_MAX_TOKENS = 1024
 # These would end an answer early or multiply it, so passes would differ in their work.
 _CHANGES_LENGTH = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "n", "best_of")
+_ROOMY = 0.9
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class Slot:
     """For windows: equal for requests whose prompts begin alike."""
     age: int = 0
     """For a window's first wave, the tokens of its answer that stand in its prompt, as filler."""
+    session: int | None = None
+    after: tuple[int, ...] = ()
+    think_s: float = 0
+    visit: int | None = None
+    """Equal for the turns that a pass sends as one session. With None it is sent alone."""
+    lap: int | None = None
+    """How often the pass has begun its session before."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,9 @@ class Call:
     """Whether an answer shorter than `max_tokens` is a failure."""
     lap: int = 0
     """How many times the pass has sent this request before. Each lap has a prefix cache of its own."""
+    salt: str | None = None
+    """For a call that shares the cache with those of another pass."""
+    echo: Echo | None = None
 
 
 @dataclass(frozen=True)
@@ -67,10 +79,13 @@ def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sam
     """A call for each slot. One with no output length answers freely, up to a bound."""
     by_index = {request.index: request for request in requests}
     laps: Counter[int] = Counter()
+    contents: dict[tuple[int, int], dict[str, Any]] = {}
     calls = []
     for slot in slots:
         request = by_index[slot.index]
-        body = {**request.params, **_content(request, slot)}
+        if (key := (slot.index, slot.age)) not in contents:
+            contents[key] = _content(request, slot)
+        body = {**request.params, **contents[key]}
         if sampling.temperature is not None:
             body["temperature"] = sampling.temperature
         exact = slot.output_tokens is not None and not slot.natural
@@ -79,9 +94,22 @@ def make_calls(requests: Iterable[Request], slots: Sequence[Slot], sampling: Sam
             body["ignore_eos"] = True
         body.pop("n", None)
         body["max_tokens"] = slot.output_tokens if exact else _free_bound(request, slot, sampling)
-        calls.append(Call(slot, body, exact, laps[slot.index]))
+        calls.append(Call(slot, body, exact, laps[slot.index] if slot.lap is None else slot.lap))
         laps[slot.index] += 1
-    return calls
+    return _with_echoes(calls, sampling.context)
+
+
+def _with_echoes(calls: list[Call], context: int | None) -> list[Call]:
+    """An answer may count as more tokens when it is read again, so none goes into a session that nears the context."""
+    turns = {call.slot.index: call for call in calls if call.slot.visit is not None}
+    sizes = ((call.slot.session, call.slot.prompt_tokens + call.body["max_tokens"]) for call in turns.values())
+    cramped = {session for session, size in sizes if context and size > _ROOMY * context}
+    echoes: dict[int, Echo | None] = {}
+    for following in (call for call in turns.values() if call.slot.session not in cramped):
+        for turn in (turns[each] for each in following.slot.after if each in turns and not echoes.get(each)):
+            find = chat_echo if turn.slot.words is None else filler_echo
+            echoes[turn.slot.index] = find(turn.body, following.body, turn.slot.output_tokens or 0)
+    return [replace(call, echo=echoes[call.slot.index]) if call.slot.index in echoes else call for call in calls]
 
 
 def _free_bound(request: Request, slot: Slot, sampling: Sampling) -> int:
@@ -133,8 +161,10 @@ def make_slots(
     def measure(request: Request) -> Slot:
         wanted = output_tokens or request.output_tokens
         slot = Slot(request.index, request.line, request.size, wanted, request.arrival)
+        slot = replace(slot, session=request.session, after=request.after, think_s=request.think_s)
         if request.input_tokens is not None:
-            return _fit_filler(request, replace(slot, raw=harmony), endpoint, probe)
+            # With no template between them, a turn's filler can go on from the answer before.
+            return _fit_filler(request, replace(slot, raw=harmony or request.session is not None), endpoint, probe)
         if _cannot_be_forced(request, harmony):
             slot = replace(slot, natural=True, cap=output_tokens)
         counted = probe and endpoint.count_tokens({**request.params, **_content(request, slot)})
@@ -190,11 +220,13 @@ class Fit:
 
 
 def fit_to_context(slots: Sequence[Slot], context: int | None) -> Fit:
-    fitting, too_long, shortened = [], set(), set()
+    """A session ends at its first turn that is too long."""
+    fitting, too_long, shortened, left_out = [], set(), set(), set[int]()
     for slot in slots:
         room = context - slot.prompt_tokens if context else None
-        if room is not None and room < 1:
+        if (room is not None and room < 1) or left_out.intersection(slot.after):
             too_long.add(slot.line)
+            left_out.add(slot.index)
         elif room is not None and (slot.output_tokens or 0) > room:
             shortened.add(slot.line)
             fitting.append(replace(slot, output_tokens=room))

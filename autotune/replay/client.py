@@ -8,8 +8,8 @@ import resource
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import httpx2
@@ -18,16 +18,13 @@ import openai
 from autotune.engine.endpoint import Endpoint
 from autotune.errors import AutotuneError
 from autotune.replay.calls import Call
-from autotune.replay.load import Load, schedule
-from autotune.replay.metrics import Metrics, Timing, steady_rate, summarise
+from autotune.replay.dispatch import Dispatcher, visits_of
+from autotune.replay.history import answer_in
+from autotune.replay.load import Load
+from autotune.replay.metrics import Metrics, Timing, session_times, steady_rate, summarise
 from autotune.replay.stream import Stream, error_text, redact
 from autotune.replay.throughput import Timeline, timeline_of
 from autotune.replay.transport import Client, departures, reader_of
-
-# Overdue calls start this many at a time, so that the first of a burst need not wait until all are built.
-_BATCH = 16
-_LOOK_S = 0.01
-
 
 Fault = Literal["dropped", "refused", "short"]
 """How a request failed: lost on the way or by a busy server, turned down as wrong, or answered in part."""
@@ -107,14 +104,14 @@ class Replay:
         ]
         timings = tuple(timing for timing, _ in results)
         closed = self._load.kind == "concurrency"
-        whole = closed and len(timings) == len(self._calls)
+        whole = closed and len(timings) == len(self._calls) and not self._load.of_sessions
         stamps = [stamps for _, stamps in results]
         steady = steady_rate(timings, stamps, int(self._load.level)) if whole else None
-        return Pass(
-            timings,
-            summarise(timings, steady=steady, scheduled=not closed, peak_in_flight=self._peak, cpu_s=self._cpu_s),
-            timeline_of(timings, stamps),
-        )
+        metrics = summarise(timings, steady=steady, scheduled=not closed, peak_in_flight=self._peak, cpu_s=self._cpu_s)
+        if self._load.of_sessions:
+            visits = ([ended[at][0] if at in ended else None for at in visit] for visit in visits_of(self._calls))
+            metrics = replace(metrics, sessions=session_times(visits))
+        return Pass(timings, metrics, timeline_of(timings, stamps))
 
     def _serve(self) -> None:
         # A full collection over the imported libraries stalls every stream for tens of milliseconds.
@@ -137,45 +134,25 @@ class Replay:
                 await asyncio.wait_for(self._client.get("/models", cast_to=httpx2.Response), 5)
             self._start, cpu = time.perf_counter(), time.thread_time()
             try:
-                await self._dispatch()
+                await Dispatcher(self._calls, self._load, self._now, self._send, self._has_begun).run(self._wave)
             finally:
                 self._cpu_s = time.thread_time() - cpu
-
-    async def _dispatch(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            if (dues := schedule([call.slot.arrival for call in self._calls[self._wave :]], self._load)) is None:
-                waiting = iter(range(len(self._calls)))
-                for _ in range(min(int(self._load.level), len(self._calls))):
-                    tasks.create_task(self._keep_busy(waiting))
-                    await asyncio.sleep(0)
-                return
-            wave = [tasks.create_task(self._send(position, 0)) for position in range(self._wave)]
-            for position, task in enumerate(wave):
-                while not (task.done() or (position in self._sent and self._sent[position].stream.stamps)):
-                    await asyncio.sleep(_LOOK_S)
-            begins = self._now() if wave else 0
-            for position, due in enumerate((begins + due for due in dues), self._wave):
-                # A turn of the loop serves every stream, so one turn for each overdue call would never catch up.
-                if (wait := due - self._now()) > 0 or position % _BATCH == 0:
-                    await asyncio.sleep(wait)
-                tasks.create_task(self._send(position, due))
-
-    async def _keep_busy(self, waiting: Iterator[int]) -> None:
-        for position in waiting:
-            await self._send(position, self._now())
 
     def _now(self) -> float:
         return time.perf_counter() - self._start
 
-    async def _send(self, position: int, due: float) -> None:
+    def _has_begun(self, position: int) -> bool:
+        return position in self._sent and bool(self._sent[position].stream.stamps)
+
+    async def _send(self, position: int, call: Call, due: float) -> str:
         sent = self._sent[position] = _Sent(due, self._now())
         fault: Fault | None = None
-        error, cut_off = None, True
+        error, cut_off, received = None, True, bytearray()
         departures.set(sent.departures)
         self.in_flight += 1
         self._peak = max(self._peak, self.in_flight)
         try:
-            fault, error = await self._follow(self._calls[position], sent.stream) or (None, None)
+            fault, error = await self._follow(call, sent.stream, received) or (None, None)
             cut_off = False
         finally:
             timing = self._timing(position, sent, error, cut_off)
@@ -184,6 +161,7 @@ class Replay:
                 self.faults.append((fault, timing))
             self.in_flight -= 1
             self.done += 1
+        return "" if error else answer_in(bytes(received))
 
     def _timing(self, position: int, sent: _Sent, error: str | None = None, cut_off: bool = True) -> Timing:
         call, stamps, usage = self._calls[position], sent.stream.stamps, sent.stream.usage or {}
@@ -200,14 +178,14 @@ class Replay:
             cut_off=cut_off,
         )
 
-    async def _follow(self, call: Call, stream: Stream) -> tuple[Fault, str] | None:
-        """Reads the answer to its end, and returns what went wrong."""
+    async def _follow(self, call: Call, stream: Stream, received: bytearray) -> tuple[Fault, str] | None:
+        """Reads the answer to its end, and returns what went wrong. One that has an echo is kept in `received`."""
         body = {
             **call.body,
             "model": self._endpoint.model,
             "stream": True,
             "stream_options": self._stream_options,
-            "cache_salt": f"{self._salt}-{call.lap}",
+            "cache_salt": f"{call.salt or self._salt}-{call.lap}",
         }
         url = self._endpoint.url + ("/chat/completions" if "messages" in body else "/completions")
         start, clock = self._start, time.perf_counter
@@ -221,6 +199,8 @@ class Replay:
                 while data := await read():
                     stream.feed(data, clock() - start)
                     self.reads += 1
+                    if call.echo:
+                        received += data
             finally:
                 await response.aclose()
         except openai.APIStatusError as error:

@@ -1,8 +1,9 @@
 """Text for traces that hold only lengths."""
 
 import random
+from functools import lru_cache
 
-from autotune.workload import BLOCK_TOKENS, Request
+from autotune.workload import Request
 
 # Each is one token, with the space before it, in every common tokenizer.
 _WORDS = (  # noqa: SIM905
@@ -16,13 +17,17 @@ _WORDS = (  # noqa: SIM905
 
 def filler(request: Request, words: int) -> str:
     """Requests that share their first prefix blocks get the same first words, and others share none."""
-    seeds = [f"block {block}" for block in request.prefix_blocks]
-    text: list[str] = []
-    while len(text) < words:
-        block = len(text) // BLOCK_TOKENS
-        seed = seeds[block] if block < len(seeds) else f"request {request.index} {block}"
-        text += random.Random(seed).choices(_WORDS, k=BLOCK_TOKENS)
-    return " ".join(text[:words])
+    blocks, size = request.prefix_blocks, request.block_tokens
+    seeds = (
+        f"block {blocks[at]}" if at < len(blocks) else f"request {request.index} {at}"
+        for at in range(-(-words // size))
+    )
+    return " ".join(_block(seed, min(size, words - at * size)) for at, seed in enumerate(seeds))
+
+
+@lru_cache(16384)
+def _block(seed: str, words: int) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=words))
 
 
 def past_answer(request: Request, tokens: int) -> str:

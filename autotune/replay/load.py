@@ -17,14 +17,17 @@ _MOST_IN_FLIGHT = 20_000
 
 @dataclass(frozen=True)
 class Load:
-    """Requests in flight, a factor on the recorded speed, or Poisson arrivals a second."""
+    """Requests in flight, a factor on the recorded speed, or Poisson arrivals a second. Sessions count as one each."""
 
     kind: LoadKind
     level: float
+    of_sessions: bool = False
+    seconds: float | None = None
+    """If set, no turn of a session is sent later than this."""
 
     def __str__(self) -> str:
-        unit = {"concurrency": " in flight", "speed": "x the recorded speed", "rate": " requests/s"}[self.kind]
-        return f"{self.level:g}{unit}"
+        at_once, rate = (" sessions at once", " sessions/s") if self.of_sessions else (" in flight", " requests/s")
+        return f"{self.level:g}" + {"concurrency": at_once, "speed": "x the recorded speed", "rate": rate}[self.kind]
 
 
 def tidy(level: float) -> float:

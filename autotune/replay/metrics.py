@@ -1,6 +1,6 @@
 """From the timings of a pass to its figures. All times are in seconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
@@ -12,6 +12,8 @@ Measure = Literal["ttft", "tpot", "e2e"]
 # Past these the client, not the server, sets the pace or blurs the timings.
 _BUSY_SHARE = 0.85
 _LATE_S = 0.05
+# A wait that grows by this share of the time is a backlog.
+_GROWTH = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,16 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class SessionTimes:
+    """From a session's first request to its last answer, with its think times."""
+
+    count: int
+    seconds: Spread
+    projected: bool = False
+    """Whether it was worked out from the turns' pace, since the pass was shorter than its sessions."""
+
+
+@dataclass(frozen=True)
 class Metrics:
     completed: int
     failed: int
@@ -72,6 +84,7 @@ class Metrics:
     client_cpu: float
     """The share of one core that the client used."""
     client_limited: bool
+    sessions: SessionTimes | None = None
 
 
 def values_of(timings: Sequence[Timing], measure: Measure) -> list[float]:
@@ -83,6 +96,15 @@ def spread(values: Sequence[float]) -> Spread:
         return Spread(None, None, None, None)
     p50, p95, p99 = map(float, np.percentile(values, (50, 95, 99)))
     return Spread(p50, p95, p99, float(np.mean(values)))
+
+
+def session_times(sessions: Iterable[Sequence[Timing | None]]) -> SessionTimes:
+    """Of those whose every turn was answered. A turn that has not ended is None."""
+    seconds = []
+    for turns in sessions:
+        if len(answered := [turn for turn in turns if turn and turn.ok]) == len(turns):
+            seconds.append(max(turn.due + turn.e2e for turn in answered) - min(turn.due for turn in answered))
+    return SessionTimes(len(seconds), spread(seconds))
 
 
 def steady_rate(timings: Sequence[Timing], stamps: Sequence[Sequence[float]], in_flight: int) -> float | None:
@@ -118,6 +140,15 @@ def kept_up(timings: Sequence[Timing]) -> bool | None:
         return False
     # A pass that is over before its first answers are says nothing about keeping up.
     return True if span > 2 * median(values_of(early, "e2e")) else None
+
+
+def queue_grew(timings: Sequence[Timing]) -> bool:
+    """Whether late requests waited far longer than early ones. On a long pass it sees a slight overload."""
+    done = sorted((timing for timing in timings if timing.ok), key=lambda timing: timing.due)
+    if not (quarter := len(done) // 4):
+        return False
+    early, late = (median(values_of(part, "ttft")) for part in (done[:quarter], done[-quarter:]))
+    return late > 2 * early + _GROWTH * (done[-1].due - done[0].due)
 
 
 def summarise(

@@ -1,7 +1,8 @@
 """A pass against a server that somebody else runs."""
 
+import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -11,7 +12,8 @@ from autotune.engine.shape import is_harmony
 from autotune.errors import InputError
 from autotune.replay.calls import Call, Sampling, cycle, fit_to_context, make_calls, make_slots, too_long
 from autotune.replay.client import Pass, Replay
-from autotune.replay.load import Load
+from autotune.replay.load import Load, LoadKind
+from autotune.replay.sessions import whole_sessions
 from autotune.replay.watch import EngineUse, EngineWatch
 from autotune.units import count, format_duration
 from autotune.workload import Workload
@@ -50,7 +52,7 @@ def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
 def prepare(
     workload: Workload,
     endpoint: Endpoint,
-    load: Load,
+    kind: LoadKind,
     sampling: Sampling,
     size: int | None,
     output_tokens: int | None,
@@ -58,19 +60,28 @@ def prepare(
 ) -> tuple[list[Call], list[str]]:
     """The whole workload in its own order, or a sample of it, and warnings."""
     wanted = size or min(len(workload), _MOST_BY_DEFAULT)
-    requests = workload.sample(wanted, seed) if wanted < len(workload) else workload.fetch(range(len(workload)))
-    if load.kind == "speed":
-        requests.sort(key=lambda request: request.arrival or 0)
+    sessions = math.ceil(wanted * workload.session_count / len(workload))
+    requests = workload.sample(sessions, seed) if wanted < len(workload) else workload.fetch(range(len(workload)))
+    requests.sort(key=lambda each: (kind == "speed" and each.arrival) or 0)
+    if workload.has_sessions:
+        turns = defaultdict(list)
+        for request in requests:
+            turns[request.index if request.session is None else request.session].append(request)
+        requests = [turn for session in turns.values() for turn in session]
     harmony = any(is_harmony(f"{each.get('id')} {each.get('root')}") for each in endpoint.models())
     fit = fit_to_context(make_slots(requests, endpoint, output_tokens, harmony=harmony), sampling.context)
     if not fit.slots:
         raise too_long(sampling.context or 0)
-    warnings = fit.warnings(sampling.context)
+    warnings = fit.warnings(sampling.context) + workload.notices
     if workload.skipped:
         warnings.append(f"{count(len(workload.skipped), 'row')} held no request. `autotune inspect` lists them.")
     if not size and wanted < len(workload):
         warnings.append(f"This is a sample of {wanted:,} of {len(workload):,} requests. --requests sets its size.")
-    slots = cycle(fit.slots, wanted) if wanted > len(workload) and load.kind != "speed" else fit.slots
+    goes_round = wanted > len(workload) and kind != "speed"
+    if workload.has_sessions:
+        slots = whole_sessions(fit.slots, wanted if goes_round else 0)
+    else:
+        slots = cycle(fit.slots, wanted) if goes_round else fit.slots
     return make_calls(requests, slots, sampling), warnings
 
 

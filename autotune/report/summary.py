@@ -12,6 +12,8 @@ from autotune.report.text.client import client_timeout_s, job_seconds
 from autotune.report.text.lines import marks, point
 from autotune.report.text.verdict import explain
 from autotune.store.store import Store
+from autotune.verdict.edge import Edge
+from autotune.verdict.fleet import fleets
 from autotune.verdict.front import best_for, eligible, front, nearest_miss
 from autotune.verdict.judge import Verdict, judge
 
@@ -33,11 +35,14 @@ def summary(study: Study, store: Store) -> Json:
             "path": spec.workload.path,
             "hash": spec.workload.digest,
             "requests": spec.workload.requests,
+            "sessions": spec.workload.sessions,
         },
         "load_kind": spec.load_kind,
         "goal": spec.objective.goal,
         "latency": str(spec.objective.latency),
         "limits": [str(limit) for limit in spec.objective.slos],
+        "target_rate": spec.objective.target_rate,
+        "price": spec.objective.price,
         "left_out": list(study.work.left_out if study.work else ()),
         "memory_floor": spec.floor,
         "launches": len(study.launches),
@@ -94,6 +99,12 @@ def _drift(trial: Measurement) -> Json | None:
     return {**asdict(drift), "net": drift.net} if drift else None
 
 
+def _edge(edge: Edge | None) -> Json | None:
+    if not edge:
+        return None
+    return {"sustained": edge.held and edge.held.load, "missed": edge.missed, "lower_bound": not edge.is_found}
+
+
 def verdict_summary(study: Study, verdict: Verdict) -> Json:
     winner, decision, words = verdict.winner, verdict.decision, explain(study)
     command = study.exported(winner)
@@ -106,7 +117,7 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
     return {
         "command": command.argv,
         "env": command.outer_env,
-        "load": winner.load,
+        "load": verdict.load,
         "answer": verdict.answer,
         "keep_baseline": winner.baseline,
         "confirmed": verdict.confirmed,
@@ -132,6 +143,13 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "job_s": job_seconds(study, verdict.figures),
         "sustainable_speed": verdict.headroom,
         "sustainable_speed_tested": verdict.headroom_tested,
+        "edge": _edge(verdict.edge),
+        "baseline_edge": _edge(verdict.baseline_edge),
+        "fleet": {
+            when: each and asdict(each) for when, each in zip(("before", "after"), fleets(study, verdict), strict=True)
+        },
+        "sessions": (sessions := verdict.figures[0].metrics.sessions) and asdict(sessions),
+        "cache_hit_rate": (engine := verdict.figures[0].engine) and engine.cache_hit_rate,
         "summary": words.headline,
         "caveats": words.caveats,
     }

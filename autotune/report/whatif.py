@@ -42,6 +42,11 @@ class Answer:
 
 
 def what_if(study: Study, command: ServeCommand, loads: Sequence[Load], workload: Workload | None) -> Answer:
+    if study.has_sessions or (workload and workload.has_sessions):
+        raise InputError(
+            "The engine model knows no sessions, so it cannot predict them.",
+            "Measure them with `autotune replay`, or read the turns as lone requests with --no-sessions.",
+        )
     # The model knows the batch limits only, so trials that differ in any other flag are of another engine.
     rest = command.without(*LIVE_FLAGS).key
     trials = [trial for trial in study.measured if trial.command.without(*LIVE_FLAGS).key == rest]

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from autotune.core.measurement import Attempt
 from autotune.core.outcome import Failure, Result
+from autotune.core.traffic import traffic_for
 from autotune.core.work import Work
 from autotune.replay.calls import Call, Slot, cycle, make_calls
 from autotune.replay.client import Pass
 from autotune.replay.load import Load
+from autotune.replay.sessions import Traffic
 from autotune.runner.aborted import Aborted
 from autotune.runner.launch import Launch
 from autotune.workload import Request, Workload
@@ -25,17 +27,12 @@ class Calls:
         every = (*work.slots, *work.held_out, *work.longest, *work.long_replay)
         self._requests = workload.fetch({slot.index for slot in every})
 
-    def slots_for(self, attempt: Attempt) -> Sequence[Slot]:
+    def traffic(self, attempt: Attempt, load: Load) -> Traffic:
         work = self.work
-        match attempt.purpose:
-            case "trial":
-                return work.slots
-            case "round":
-                return work.held_out or work.slots
-            case "headroom":
-                return work.held_out or work.slots if work.window_s else work.headroom_slots()
-            case "burst":
-                return cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load))
+        if attempt.purpose != "burst":
+            return traffic_for(work, attempt.purpose, load)
+        slots = cycle(_distinct(*work.longest, *work.slots, *work.held_out), int(attempt.load))
+        return Traffic(slots, Load("concurrency", attempt.load))
 
     def distinct(self, most: int) -> list[Call]:
         return self.of(_distinct(*self.work.slots, *self.work.held_out)[:most])

@@ -31,6 +31,7 @@ from autotune.runner.launch import Launch, Order
 from autotune.runner.pilot import Pilot
 from autotune.runner.probes import probe
 from autotune.runner.quality import measure_drift, with_gate
+from autotune.runner.sessions import measure_sessions
 from autotune.runner.sizing import PILOT_IN_FLIGHT, probed_sequences
 from autotune.runner.windows import measure_window, window_for
 from autotune.runner.workers.local import Worker
@@ -242,11 +243,11 @@ class Driver:
             self._doing("Comparing answers with the baseline's")
             check = self._context.quality_check
             drift = worker.call(measure_drift, exam(self._calls), _in_flight(job), work.reference, check)
-        load = Load("concurrency" if attempt.purpose == "burst" else job.spec.load_kind, attempt.load)
-        title = f"Round {attempt.round + 1}" if attempt.purpose == "round" else attempt.purpose.capitalize()
-        self._doing(f"{title}: {load}")
+        load = Load(job.spec.load_kind, attempt.load, job.spec.workload.sessions is not None)
+        traffic = self._calls.traffic(attempt, load)
+        self._doing(f"{attempt.title}: {traffic.load if attempt.purpose == 'burst' else load}")
         worker.call(Launch.act_as, attempt.command)
-        slots, ratio = self._calls.slots_for(attempt), self._progress().token_ratio
+        slots, ratio = traffic.slots, self._progress().token_ratio
         if ratio != 1:
             slots = [replace(slot, prompt_tokens=round(ratio * slot.prompt_tokens)) for slot in slots]
         if job.window:
@@ -254,8 +255,11 @@ class Driver:
             window = window_for(job.window, slots, load, facts.kv_tokens if facts else None)
             calls = self._calls.of([*window.start.wave, *window.start.fresh])
             outcome = worker.call(measure_window, calls, load, window)
+        elif traffic.load.seconds:
+            primers, calls = self._calls.of(traffic.primers), self._calls.of(slots)
+            outcome = worker.call(measure_sessions, primers, calls, traffic.load, job.stop, work.slots)
         else:
-            outcome = worker.call(Launch.measure, self._calls.of(slots), load, job.burst_s, job.stop)
+            outcome = worker.call(Launch.measure, self._calls.of(slots), traffic.load, job.burst_s, job.stop)
         if isinstance(outcome, Result):
             outcome = replace(outcome, drift=drift)
         elif outcome.partial:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from autotune.core.job import StopRule
 from autotune.core.objective import Axis
 from autotune.core.outcome import Failure, Outcome, Result
@@ -53,7 +55,7 @@ def _lost_share(faults: Faults, calls: Sequence[Call]) -> float:
 
 def conclude(done: "Pass", faults: Faults, calls: Sequence[Call], load: Load, stopped: str | None) -> Outcome:
     """`stopped` says why it was ended early, if it was."""
-    rate = long_job_rate(done.timeline, load.kind != "concurrency") if done.timeline else 0
+    rate = _rate(done, load)
     # The pass is charged for work that was dropped, so that dropping it cannot help.
     rate *= 1 - _lost_share(faults, calls)
     result = Result(throughput=rate, metrics=replace(done.metrics, output_tokens_per_s=rate), timings=done.timings)
@@ -62,6 +64,17 @@ def conclude(done: "Pass", faults: Faults, calls: Sequence[Call], load: Load, st
         reason = f"The request from line {timing.line} failed: {timing.error}".rstrip(".") + "."
         return Failure("failed", cause, reason, partial=result)
     return Failure("stopped", "pruned", stopped, partial=result) if stopped else result
+
+
+def _rate(done: "Pass", load: Load) -> float:
+    """Sessions think, so their pass has no full batch to go by."""
+    if not done.timeline:
+        return 0
+    if load.seconds:
+        return max(1, float(np.interp(load.seconds, done.timeline.times, done.timeline.tokens))) / load.seconds
+    if load.of_sessions:
+        return done.metrics.overall_tokens_per_s
+    return long_job_rate(done.timeline, load.kind != "concurrency")
 
 
 def why_stop(rule: StopRule, finished: Sequence[Timing], total: int) -> str | None:

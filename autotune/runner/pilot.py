@@ -31,6 +31,8 @@ from autotune.runner.workers.local import Worker
 from autotune.units import count
 from autotune.workload import Workload
 
+_ANY_BATCH = 4, 256
+
 
 class Pilot:
     def __init__(
@@ -65,7 +67,7 @@ class Pilot:
         # Half of a small workload is kept aside, so that the confirmation has requests of its own.
         usable, is_whole = sample.usable, spec.rounds == 0 or (spec.load_kind == "speed" and spec.requests)
         available = usable if is_whole else -(-usable // 2)
-        first_size = min(spec.requests or PILOT_REQUESTS, available)
+        first_size = min(sample.sessions_for(spec.requests or PILOT_REQUESTS), available)
         if not (first := sample.draw(first_size)):
             raise too_long(sample.sampling.context or 0)
         pace = self._pace(attempt, first, launch_s)
@@ -76,7 +78,8 @@ class Pilot:
         sizing, need = Sizing(pace, Lengths.of(sample.settled(first)), launch_s, spec.budget_s), self._need(kv_tokens)
         kv_sequences = self._kv_sequences(sizing.lengths, need, kv_tokens)
         # Requests that share their prompts take less room than this, so the loads go well past it.
-        most = max(1, min(usable, 2 * (kv_sequences or usable), (spec.requests or 2 * usable) / 2))
+        at_hand = len(self._workload) if self._workload.has_sessions else usable
+        most = max(1, min(at_hand, 2 * (kv_sequences or at_hand), (spec.requests or 2 * at_hand) / 2))
         loads, size, windows = self._trials(sizing, most, available)
 
         self._doing("Choosing the requests")
@@ -88,8 +91,11 @@ class Pilot:
             slots=tuple(slots),
             held_out=tuple(held_out),
             longest=tuple(sample.settled(self._longest)),
-            long_replay=tuple(sample.long_replay(slots) if spec.load_kind == "speed" and not windows else ()),
+            long_replay=tuple(sample.long_replay(slots) if self._tests_edge and not windows else ()),
             loads=tuple(loads),
+            first_load=None if spec.loads else self._gentle_load(sizing),
+            pass_s=sizing.pass_s if self._sends_for_a_time and not windows else None,
+            turns=spec.requests or 0,
             ladder=not spec.loads,
             window_s=sizing.window_s if windows else None,
             space=spec.space or self._space(sizing, slots, loads, kv_sequences),
@@ -100,7 +106,22 @@ class Pilot:
             prefix_sharing=self._workload.prefix_sharing({slot.index for slot in slots}),
             token_ratio=sample.token_ratio(slots),
             lengths=sample.lengths(slots),
-            warnings=tuple(self._warnings(slots, held_out, 0 if windows else loads[-1])),
+            warnings=tuple(self._warnings(slots, held_out, 0 if windows or self._sends_for_a_time else loads[-1])),
+        )
+
+    @property
+    def _tests_edge(self) -> bool:
+        kind, objective = self._spec.load_kind, self._spec.objective
+        return kind == "speed" or objective.goal == "capacity" or (kind == "rate" and objective.wants_edge)
+
+    @property
+    def _sends_for_a_time(self) -> bool:
+        return not self._spec.requests and (self._workload.has_sessions or self._spec.objective.goal == "capacity")
+
+    def _gentle_load(self, sizing: Sizing) -> float:
+        workload, kind = self._workload, self._spec.load_kind
+        return sizing.gentle_load(
+            kind, len(workload) / ((kind == "speed" and workload.span_s) or workload.session_count)
         )
 
     def _pace(self, attempt: Attempt, slots: Sequence[Slot], launch_s: float) -> Pace:
@@ -122,11 +143,18 @@ class Pilot:
         return kv_tokens and room * kv_tokens / (need.token * context + need.fixed(context))
 
     def _trials(self, sizing: Sizing, most: float, available: int) -> tuple[Sequence[float], int, bool]:
-        """Their loads, their requests, and whether they are windows."""
+        """Their loads, their requests or sessions, and whether they are windows."""
         spec, workload, is_timed = self._spec, self._workload, self._spec.load_kind == "speed"
         loads = spec.loads or (SPEEDS if is_timed else sizing.doublings(most, spec.requests))
+        if spec.load_kind == "rate":
+            loads = spec.loads or (self._gentle_load(sizing),)
+        if workload.has_sessions:
+            return loads, min(self._sample.sessions_for(spec.requests or SAMPLE), available), False
         if not spec.requests and sizing.is_dear(spec.load_kind, loads[-1]):
-            return spec.loads or (SPEEDS if is_timed else sizing.rungs(most)), min(SAMPLE, available), True
+            is_searched = spec.load_kind == "concurrency" and not spec.loads
+            return sizing.rungs(most) if is_searched else loads, min(SAMPLE, available), True
+        if self._sends_for_a_time:
+            return loads, sizing.requests_a_pass(available), False
         # Of loads that are searched, a setting meets about one.
         met, gap_s = spec.loads or (loads[:1] if is_timed else loads[-1:]), (workload.span_s or 0) / len(workload)
         return loads, spec.requests or sizing.requests(spec.load_kind, met, gap_s, available), False
@@ -169,7 +197,9 @@ class Pilot:
         in_flight = float(loads[0]), float(loads[-1])
         # Speeds that are searched have no top to go by, so the limits leave room for four times the traffic.
         top = loads[-1] if self._spec.loads else 4
-        if dues := schedule([slot.arrival for slot in slots], Load(self._spec.load_kind, top)):
+        if self._spec.objective.goal == "capacity" or self._workload.has_sessions:
+            in_flight = _ANY_BATCH
+        elif dues := schedule([slot.arrival for slot in slots], Load(self._spec.load_kind, top)):
             # By Little's law, and with room for bursts and for answers that slow down under load.
             rate = len(slots) / max(dues[-1], 1e-3)
             typical = max(1, min(rate * sizing.request_s(1), len(slots)))

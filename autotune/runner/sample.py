@@ -1,5 +1,6 @@
 """Draws requests from the workload, and learns their lengths from the first engine."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import fmean, median
@@ -53,8 +54,16 @@ class Sample:
 
     @property
     def usable(self) -> int:
-        """The requests that are not known to be too long."""
-        return len(self._workload) - len(self._too_long)
+        """The sessions, or the requests that are not known to be too long."""
+        return self._workload.session_count - len(self._unusable)
+
+    @property
+    def _unusable(self) -> set[int]:
+        """A session is still good up to its first turn that is too long."""
+        return set() if self._workload.has_sessions else self._too_long
+
+    def sessions_for(self, requests: int) -> int:
+        return math.ceil(requests * self._workload.session_count / len(self._workload))
 
     def find_longest(self) -> list[Slot]:
         """The longest prompts that fit. On the way, finds those that do not."""
@@ -75,10 +84,10 @@ class Sample:
     def long_replay(self, slots: Sequence[Slot]) -> list[Slot]:
         """Requests that the search does not see, unless so few are left that the whole workload says more."""
         size, seen = LONGER * len(slots), {slot.index for slot in slots}
-        return self.settled(self.draw(size, seen if len(self._workload) - len(seen) >= size else ()))
+        return self.settled(self.draw(self.sessions_for(size), seen if len(self._workload) - len(seen) >= size else ()))
 
     def draw(self, size: int, seen: Collection[int] = ()) -> list[Slot]:
-        exclude = {*seen, *self._too_long}
+        exclude = {*seen, *self._unusable}
         slots = self._fitting(self._workload.sample(size, self._spec.seed, exclude=exclude))
         if self._spec.load_kind != "speed" and self._workload.timed:
             return [replace(slot, arrival=None) for slot in slots]
@@ -117,7 +126,7 @@ class Sample:
         return settled
 
     def filled(self, slots: Sequence[Slot], size: int) -> list[Slot]:
-        return list(slots) if self._spec.load_kind == "speed" else cycle(slots, size)
+        return list(slots) if self._spec.load_kind == "speed" or self._workload.has_sessions else cycle(slots, size)
 
     def calls(self, slots: Sequence[Slot]) -> list[Call]:
         return make_calls(self._requests.values(), slots, self.sampling)

@@ -1,12 +1,13 @@
 """Chooses between passes and windows, and the loads and the requests of a trial, from a first idea of the speed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.core.measurement import Attempt
 from autotune.core.work import Pace
 from autotune.engine.live import SEQS, USUAL_LIMITS
-from autotune.replay.load import LoadKind
+from autotune.replay.load import LoadKind, tidy
 from autotune.replay.metrics import Timing
 from autotune.replay.wave import Lengths
 
@@ -16,6 +17,7 @@ SAMPLE = 1000
 """The most requests of a pass, and the requests that a window stands for."""
 _MOST_IN_A_PASS, _MOST_IN_A_WINDOW = 256, 1024
 _FEWEST_REQUESTS = 16
+_GENTLE, _GENTLE_IN_FLIGHT = 0.25, 4
 # A pass is dear from this length on. Under arrivals it must last this many answers to show a backlog.
 _DEAR_S, _DEAR_TIMED_S, _ANSWERS_A_PASS = 15, 120, 10
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S, _FEWEST_STEPS = 20, 240, 250
@@ -60,6 +62,22 @@ class Sizing:
         """The longest steady part of a window. A longer one would cost more than another launch tells."""
         wanted_s = max(min(self.launch_s, self._allowance_s) / 2, _FEWEST_STEPS * self.pace.step_s)
         return min(max(wanted_s, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+
+    @property
+    def pass_s(self) -> float:
+        """For how long a pass sends where its load is not known beforehand."""
+        return min(self._allowance_s, max(min(self.launch_s, 30), 10, _ANSWERS_A_PASS * self.request_s(1)))
+
+    def requests_a_pass(self, available: int) -> int:
+        """As many as the engine could take in `pass_s`."""
+        return min(max(int(self.pass_s / self.request_s(_MOST_IN_A_PASS)), _FEWEST_REQUESTS), SAMPLE, available)
+
+    def gentle_load(self, kind: LoadKind, requests_per_s: float) -> float:
+        """Well within what the engine can take. `requests_per_s` is what a load of 1 sends."""
+        if kind == "concurrency":
+            return _GENTLE_IN_FLIGHT
+        level = 2.0 ** round(math.log2(_GENTLE / self.request_s(PILOT_IN_FLIGHT) / requests_per_s))
+        return tidy(float(f"{level:.3g}"))
 
     def rungs(self, most: float) -> tuple[int, ...]:
         """For windows, which cost no more at a low load: 1, 2, 3, 4, 6, 8, 12 and so on."""

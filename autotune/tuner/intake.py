@@ -92,7 +92,9 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     workload = read_workload(Path(options.workload), reading(options))
     kind, loads = choose_loads(options.concurrency, options.speed, options.rate, workload.timed)
     objective = Objective("latency" if kind == "speed" else "throughput")
-    objective = objective.changed(options.goal, options.latency, options.slo)
+    objective = objective.changed(options.goal, options.latency, options.slo).priced(options.target_rate, options.price)
+    if objective.goal == "capacity" and kind == "concurrency" and not (loads or workload.has_sessions):
+        kind = "rate"
     budget_s = None if options.budget is None else parse_duration(str(options.budget), "--budget")
     stall = DEFAULT_STALL_S if options.stall_timeout is None else options.stall_timeout
     stall_s = parse_duration(str(stall), "--stall-timeout")
@@ -136,6 +138,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
             workload.span_s,
             workload.synthetic,
             options.output_tokens or max(0, int(workload.output_tokens.max())),
+            workload.session_count if workload.has_sessions else None,
         ),
         engine_version=installation.version,
         hardware=machine.hardware,
@@ -197,7 +200,7 @@ def _check_space(
 
 def _cautions(found: Survey, workload: Workload) -> list[str]:
     command, shape = found.command, found.shape
-    cautions = list(filter(None, [beyond_this_host(command, found.machine.gpu_count)]))
+    cautions = list(filter(None, [beyond_this_host(command, found.machine.gpu_count)])) + workload.notices
     if workload.skipped:
         first = workload.skipped[0]
         cautions.append(

@@ -64,6 +64,8 @@ class Options:
     goal: Goal | None = None
     latency: str | None = None
     slo: str | Sequence[str] | None = None
+    target_rate: float | None = None
+    price: float | None = None
     confirm: Annotated[int, Field(ge=0, le=100)] | None = None
     confirm_only: bool | None = None
 

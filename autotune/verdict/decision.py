@@ -77,7 +77,8 @@ class _Look:
 
     def decision(self) -> Decision:
         terms, finalist, baseline = self.terms, self.terms.finalist, self.terms.baseline
-        if self._misses(finalist):
+        # For capacity the rounds run at the search's edge, and long tests then find the load that holds.
+        if self._misses(finalist) and not self._seeks_capacity:
             return Decision(finding="rejected")
         if baseline is None:
             return self._won("only baseline" if self.study.trials[finalist].baseline else "baseline unfit", finalist)
@@ -100,7 +101,7 @@ class _Look:
     def is_lost(self) -> bool:
         """Whether the first rounds leave no hope of a gain. Ending there can claim nothing."""
         finalist, baseline = self.terms.finalist, self.terms.baseline
-        if len(self.rounds) < 2 or baseline is None or self._misses(baseline):
+        if len(self.rounds) < 2 or baseline is None or (self._misses(baseline) and not self._seeks_capacity):
             return False
         ruled_out = (self._gain(finalist, baseline).high or 0) < 1 + NEAR_BEST
         hopeless = 1 + NEAR_BEST if is_dear(self.study, self.study.trials[baseline]) else _HOPELESS
@@ -114,6 +115,7 @@ class _Look:
         far_ahead = all(min(self._ratios(decision.winner, side)) > enough for side in terms.rivals)
         within_limits = all(each[decision.winner].result.excess(terms.objective) <= 0 for each in self.rounds)
         # Two rounds can fail to prove a change that pays, so none that seems to is dropped yet.
+        within_limits |= self._seeks_capacity
         return far_ahead and within_limits and self._gain(terms.finalist, decision.winner).ratio < _CLOSE_CALL
 
     def _is_calm(self) -> bool:
@@ -130,7 +132,7 @@ class _Look:
     def plainly_unfit(self) -> Decision | None:
         """If in each round the finalist met every limit, and the baseline missed one by far more than luck could."""
         terms, finalist = self.terms, self.terms.finalist
-        if terms.simpler or terms.incumbent is not None or terms.baseline is None:
+        if terms.simpler or terms.incumbent is not None or terms.baseline is None or self._seeks_capacity:
             return None
         if any(each[finalist].result.excess(terms.objective) > 0 for each in self.rounds):
             return None
@@ -165,7 +167,8 @@ class _Look:
             decision = replace(decision, from_flags=self._gain(flags, bridge), from_load=self._gain(bridge, baseline))
         if self._trades_throughput and finding in ("gain", "load"):
             decision = replace(decision, throughput=self._gain(winner, baseline, "throughput"))
-        if (trial := self.study.trials[flags]).live:
+        # At the edge, one trial's latency is too noisy to be held against the rounds.
+        if (trial := self.study.trials[flags]).live and not self._seeks_capacity:
             searched = ratio(trial.result, self.study.trials[baseline].result, terms.metric, terms.objective.latency)
             decision = replace(decision, live_gap=self._gain(flags, baseline).ratio / searched)
         return decision
@@ -182,6 +185,9 @@ class _Look:
         return self._trades_throughput and self._is_proven(side, bridge, self.risk, "throughput")
 
     def _beats(self, ours: int, theirs: int, risk: float) -> bool:
+        if self._seeks_capacity:
+            # Relief at one limit is no gain if it breaks another by more.
+            return self._is_proven(ours, theirs, risk) and self._strain(ours) < max(1, self._strain(theirs))
         if self._misses(ours):
             return False
         # Lying on either side of a limit can be luck too.
@@ -214,6 +220,13 @@ class _Look:
     def _trim(self) -> int:
         """With this many rounds, the best and the worst can be spared, so that no accident decides."""
         return len(self.rounds) // 8
+
+    @property
+    def _seeks_capacity(self) -> bool:
+        return self.terms.objective.goal == "capacity"
+
+    def _strain(self, side: int) -> float:
+        return median(each[side].result.strain(self.terms.objective) for each in self.rounds)
 
     @property
     def _trades_throughput(self) -> bool:

@@ -1,6 +1,7 @@
 """Who is confirmed next, against whom, and at what risk of a false claim."""
 
 import math
+from dataclasses import replace
 from statistics import stdev
 
 from autotune.core.confirmation import DEFAULT_ROUNDS, FIRST_RISK, LATER_RISK, Confirmation, Decision
@@ -10,7 +11,7 @@ from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.exclusions import is_barred, weakness
-from autotune.verdict.front import choose, lead
+from autotune.verdict.front import binding_axis, choose, lead
 from autotune.verdict.rounds import is_dear
 from autotune.verdict.standing import baseline_point, contenders, decided, has_answer, standing
 
@@ -54,6 +55,8 @@ def next_finalist(study: Study) -> Measurement | None:
 def is_worth_rounds(study: Study, trial: Measurement) -> bool:
     """Dear rounds are not spent on a trial that is like the baseline's, unless a number of them was asked for."""
     baseline = baseline_point(study)
+    if study.seeks_capacity:
+        return not (baseline and study.is_feasible(baseline))
     if not (study.spec.second_look and baseline and study.is_feasible(baseline) and is_dear(study, baseline)):
         return True
     same_load = [each for each in study.feasible if each.baseline and each.load == trial.load]
@@ -80,10 +83,13 @@ def best_of(study: Study, trials: list[Measurement]) -> Measurement | None:
     if best is None or simplest is None or study.spec.estimator == "format 1":
         return best
     by_point = {trial.point: trial for trial in trials}
+    if study.seeks_capacity and (own := by_point.get((study.spec.baseline.key, best.load))):
+        return own
     while True:
         simpler = [by_point.get((command.key, best.load)) for command in less_one_change(study, simplest.command)]
         leads = {each.number: lead(study, best, each)[1] for each in simpler if each}
-        if min(leads.values(), default=math.inf) > _SLIGHT_LEAD:
+        # For capacity, all that sustain the highest load are equal.
+        if not leads or (min(leads.values()) > _SLIGHT_LEAD and not study.seeks_capacity):
             return simplest
         simplest = study.trials[min(leads, key=leads.__getitem__)]
 
@@ -98,12 +104,6 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
     """Everything is fixed before the first round, so that no choice can follow its luck."""
     spec, held = study.spec, standing(study)
     baseline, incumbent = None if finalist.baseline else baseline_point(study), None
-    if held and baseline and (number := held[-1][1].winner) not in (None, finalist.number):
-        winner = study.trials[number or 0]
-        if winner.baseline:
-            baseline = winner
-        elif held[-1][1].finding != "one round":
-            incumbent = winner.number
 
     def usable(command: ServeCommand) -> list[Measurement]:
         own = (trial for trial in study.by_command.get(command.key, ()) if trial.load == finalist.load)
@@ -111,12 +111,23 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
             trial for trial in own if not trial.failure and study.is_above_floor(trial) and not is_barred(study, trial)
         ]
 
+    if held and baseline and (number := held[-1][1].winner) not in (None, finalist.number):
+        winner = study.trials[number or 0]
+        # For capacity, all sides run at one load.
+        for side in usable(winner.command)[:1] if study.seeks_capacity else [winner]:
+            if side.baseline:
+                baseline = side
+            elif held[-1][1].finding != "one round" and side is not finalist:
+                incumbent = side.number
+    objective = spec.objective
+    if study.seeks_capacity:
+        objective = replace(objective, latency=binding_axis(study, baseline or finalist))
     bridge = usable(spec.baseline) if baseline and needs_bridge(study, finalist) else []
     simpler = [trial for command in less_one_change(study, finalist.command) for trial in usable(command)]
     doubtful = [trial for trial in simpler if not trial.baseline and lead(study, finalist, trial)[1] < _CLEAR_LEAD]
     return Confirmation(
         number=len(study.confirmations),
-        objective=spec.objective,
+        objective=objective,
         metric=lead(study, finalist, baseline or finalist)[0],
         # With nothing to compare, one round on fresh requests shows that the figures hold.
         rounds=rounds if baseline else 1,
@@ -128,9 +139,13 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
         baseline=baseline.number if baseline else None,
         bridge=bridge[0].number if bridge else None,
         incumbent=incumbent,
-        simpler=tuple(trial.number for trial in doubtful if baseline and study.is_feasible(trial)),
+        simpler=tuple(
+            trial.number for trial in doubtful if baseline and (study.is_feasible(trial) or study.seeks_capacity)
+        ),
         spares_rounds=finalist.baseline and spec.second_look,
-        tests_headroom=spec.load_kind == "speed",
+        tests_headroom=spec.load_kind == "speed"
+        or study.seeks_capacity
+        or (study.has_arrivals and objective.wants_edge),
     )
 
 
@@ -170,6 +185,8 @@ def _can_be_compared(study: Study, trial: Measurement) -> bool:
 
 def _least_lead(study: Study, terms: Confirmation, decision: Decision) -> float:
     """More than two measurements of the winner differ by."""
+    if study.seeks_capacity:
+        return _SLIGHT_LEAD
     results = [study.checks[number].result for number in decision.ours]
     logs = [math.log(each.throughput if terms.metric == "throughput" else study.latency(each)) for each in results]
     return max(_SLIGHT_LEAD, math.exp(math.sqrt(2) * stdev(logs)) if len(logs) > 1 else 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.core.gain import ratio
 from autotune.core.measurement import Measurement
-from autotune.core.objective import NEAR_BEST, Goal, Metric
+from autotune.core.objective import NEAR_BEST, Axis, Goal, Metric
 from autotune.core.study import Study
 
 Trials = Sequence[Measurement]
@@ -38,6 +38,8 @@ def choose(study: Study, among: Trials) -> Measurement | None:
     trials = eligible(study, among)
     steady = [trial for trial in trials if trial.result.metrics.kept_up is not False]
     goal = study.spec.objective.goal
+    if goal == "capacity":
+        return min(steady or trials, key=lambda trial: trial.result.strain(study.spec.objective), default=None)
     return best_for(study, goal, trials if goal == "throughput" else steady or trials) if trials else None
 
 
@@ -74,6 +76,8 @@ def nearest_miss(study: Study, among: Trials | None = None) -> Measurement | Non
 def lead(study: Study, ours: Measurement, theirs: Measurement) -> tuple[Metric, float]:
     """The metric in which one trial would claim to beat another, and its factor in that."""
     objective = study.spec.objective
+    if study.seeks_capacity:
+        return "latency", _capacity_lead(study, ours, theirs)
     faster = ratio(ours.result, theirs.result, "throughput", objective.latency)
     quicker = ratio(ours.result, theirs.result, "latency", objective.latency)
     if objective.goal == "throughput":
@@ -82,3 +86,19 @@ def lead(study: Study, ours: Measurement, theirs: Measurement) -> tuple[Metric, 
     else:
         by_latency = objective.goal == "latency" or quicker > faster
     return ("latency", quicker) if by_latency else ("throughput", faster)
+
+
+def _capacity_lead(study: Study, ours: Measurement, theirs: Measurement) -> float:
+    """At one load, by the room that each leaves within the limits, or by the queue that only one of them has."""
+    if ours.load != theirs.load:
+        return ours.load / theirs.load
+    if theirs.result.metrics.kept_up is False and ours.result.metrics.kept_up is not False:
+        return max(1, ratio(ours.result, theirs.result, "latency", binding_axis(study, theirs)))
+    return theirs.result.strain(study.spec.objective) / ours.result.strain(study.spec.objective)
+
+
+def binding_axis(study: Study, trial: Measurement) -> Axis:
+    """What keeps the trial from a higher load. A backlog shows in the wait for a first token."""
+    result, objective = trial.result, study.spec.objective
+    only_backlog = result.metrics.kept_up is False and result.strain(objective) <= 1
+    return Axis("ttft") if only_backlog else result.tightest(objective)

@@ -1,5 +1,6 @@
 """The verdict: the stored decision that stands, or else the best trial so far."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,9 +11,9 @@ from autotune.core.objective import Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.verdict.decision import holds_throughput
+from autotune.verdict.edge import Edge, searched_edge, tested_edge
 from autotune.verdict.finalist import best_of, is_worth_rounds
 from autotune.verdict.front import lead
-from autotune.verdict.headroom import highest_hope, tried_speeds
 from autotune.verdict.standing import baseline_point, contenders, has_answer, standing
 
 # The gap is a ratio of four measurements, two of them single ones, so noise alone often makes it 10%.
@@ -35,6 +36,15 @@ class Verdict:
     burst: Measurement | None = None
     headroom: float | None = None
     headroom_tested: bool = False
+    edge: Edge | None = None
+    """The winner's, by long tests."""
+    baseline_edge: Edge | None = None
+    at_edge: bool = False
+    """Whether the edge is what is recommended."""
+
+    @property
+    def load(self) -> float:
+        return self.edge.held.load if self.at_edge and self.edge and self.edge.held else self.winner.load
 
     @property
     def claimed(self) -> bool:
@@ -42,6 +52,8 @@ class Verdict:
 
     @property
     def confirmed(self) -> bool:
+        if self.at_edge and not (self.edge and self.edge.held):
+            return False
         return bool(self.burst) and self.decision.finding != "one round" and holds_throughput(self.decision)
 
 
@@ -72,10 +84,11 @@ def _stored(study: Study, terms: Confirmation, decision: Decision) -> Verdict:
     assert decision.winner is not None
     winner = study.trials[decision.winner]
     figures = tuple(study.checks[number].result for number in decision.ours)
-    headroom = _untested_headroom(study, winner)
-    if terms.tests_headroom:
-        speed, borne_out = highest_hope(study, winner) or (None, False)
-        headroom = speed if borne_out else winner.load if all(each.metrics.kept_up for each in figures) else None
+    headroom, edge = _untested_headroom(study, winner), tested_edge(study, winner.command)
+    if terms.tests_headroom and study.spec.load_kind == "speed":
+        in_rounds = all(each.metrics.kept_up for each in figures) and not study.seeks_capacity
+        is_refuted = (edge.missed or math.inf) <= winner.load
+        headroom = edge.held.load if edge.held else winner.load if in_rounds and not is_refuted else None
     return Verdict(
         answer="keep" if winner.baseline else "use",
         winner=winner,
@@ -88,6 +101,9 @@ def _stored(study: Study, terms: Confirmation, decision: Decision) -> Verdict:
         burst=burst_of(study, winner),
         headroom=headroom,
         headroom_tested=terms.tests_headroom,
+        edge=edge if edge.tries else None,
+        baseline_edge=own if not winner.baseline and (own := tested_edge(study, study.spec.baseline)).tries else None,
+        at_edge=study.seeks_capacity,
     )
 
 
@@ -108,9 +124,10 @@ def _so_far(study: Study) -> Verdict | None:
         figures=(winner.result,),
         against=(baseline.result,) if baseline else (),
         headroom=_untested_headroom(study, winner),
+        at_edge=study.seeks_capacity,
     )
 
 
 def _untested_headroom(study: Study, winner: Measurement) -> float | None:
-    speeds = (trial.load for trial in tried_speeds(study, winner) if trial.result.metrics.kept_up)
-    return next(speeds, None) if study.spec.load_kind == "speed" else None
+    held = searched_edge(study, winner.command).held
+    return held.load if held and held.result.metrics.kept_up and study.spec.load_kind == "speed" else None

@@ -116,7 +116,7 @@ def watched(ours):
 
 def test_a_trial_on_gb10_has_heat_and_power_but_no_memory(devices):
     devices.append(GB10)
-    assert watched([1]) == GpuUse(None, 45, 12.5, None, throttled=False, shared=False)
+    assert watched([1]) == GpuUse(None, 45, 12.5, None, throttled=False, shared=False, mean_watts=12.5)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_trial_on_gb10_has_heat_and_power_but_no_memory(devices):
 def test_throttling_and_sharing_are_marked(devices, reasons, pids, throttled, shared):
     processes = [SimpleNamespace(pid=pid) for pid in pids]
     devices.append(H100 | {"CurrentClocksThrottleReasons": reasons, "ComputeRunningProcesses": processes})
-    assert watched([1, 2]) == GpuUse(10 * GIB, 40, 300, 1980, throttled, shared)
+    assert watched([1, 2]) == GpuUse(10 * GIB, 40, 300, 1980, throttled, shared, mean_watts=300)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,23 @@ def test_a_duration_cuts_off_without_failing(replay):
     assert (status, json.loads(out)["cut_off"]) == (0, 2)
 
 
+def test_a_missed_limit_at_any_load_gives_status_1(replay):
+    options = ("--requests", "4", "--output-tokens", "4", "--concurrency", "1,2", "--slo", "ttft.p95<=1h")
+    status, out, _ = replay(*options)
+    assert (status, out.count("Met: ttft.p95 <= 60 min"), "At 2 in flight" in out) == (0, 2, True)
+    status, out, _ = replay(*options, "--slo", "e2e.p50<=1ms", "--json")
+    seen = [(each["load"], [limit["met"] for limit in each["limits"]]) for each in json.loads(out)]
+    assert (status, seen) == (1, [(1, [True, False]), (2, [True, False])])
+
+
+@pytest.mark.parametrize(
+    "options", ["--output-tokens 1 --slo tpot.p95<=1h", "--output-tokens 4000 --slo e2e.p95<=0.1s"]
+)
+def test_what_was_not_measured_meets_no_limit(replay, options):
+    status, out, _ = replay("--requests", "2", "--duration", "0.5s", *options.split())
+    assert (status, "Missed:" in out) == (1, True)
+
+
 def test_failed_requests_give_status_1(replay, tmp_path):
     config = {"FAKE_VLLM_CONFIG": json.dumps({"faults": [{"kind": "stream_error"}]})}
     with serving(shlex.join([str(EXECUTABLE), "serve", "tiny"]), tmp_path / "log", config) as broken:
@@ -94,7 +111,7 @@ def test_failed_requests_give_status_1(replay, tmp_path):
         ("--concurrency 0", "cannot be 0"),
         ("--concurrency 1.5", "whole numbers"),
         ("--concurrency many", "not a list of numbers"),
-        ("--concurrency 1,2", "one load"),
+        ("--slo fast", "not a limit"),
         ("--concurrency 2 --rate 3", "two ways"),
         ("--rate nan", "cannot be nan"),
         ("--speed 2", "arrival times"),

@@ -8,6 +8,7 @@ from autotune.engine.command import CHECKPOINT
 from autotune.engine.levers import ATTENTION, CACHE_TYPE, EAGER, EXPERTS, LINEAR, PREFIX_CACHING
 from autotune.engine.memory import KV_BYTES, SHARE
 from autotune.engine.rules import TENSOR
+from autotune.planner.capacity import cached_share
 from autotune.planner.drafting import drafting_of
 
 EARNED = 0.05
@@ -20,6 +21,8 @@ _BUSY_FRONT_END = 5000
 # Of two kernels that the engine offers, the better is seldom faster by more than this share.
 _KERNEL = 0.25
 _NEARLY_FULL = 0.8
+# Sessions that find less than this share of their histories in the cache evict one another.
+_KEPT = 0.8
 # Attention's share of reading a prompt of a few thousand tokens.
 _OF_READING = 0.1
 
@@ -68,4 +71,14 @@ def fills_cache(study: Study, trial: Measurement) -> bool:
     """A search of the loads stops just short of a full cache."""
     if not (use := trial.result.engine) or not study.work:
         return False
-    return use.is_full or (study.work.ladder and not study.fixed_load and use.peak_kv_use > _NEARLY_FULL)
+    return (
+        use.is_full
+        or evicts(study, trial)
+        or (study.work.ladder and not study.fixed_load and use.peak_kv_use > _NEARLY_FULL)
+    )
+
+
+def evicts(study: Study, trial: Measurement) -> bool:
+    """The engine counts only running requests as use of its cache, so sessions that lose theirs show in the hits."""
+    hits = trial.result.engine.cache_hit_rate if trial.result.engine else None
+    return study.has_sessions and hits is not None and hits < _KEPT * cached_share(study, trial.command)

@@ -25,5 +25,7 @@ def settings_to_go(study: Study, space: Space) -> int:
 
 
 def _merit(study: Study, trial: Measurement) -> float:
+    if study.seeks_capacity:
+        return 1 / trial.result.strain(study.spec.objective)
     speed, latency = trial.result.throughput, study.latency(trial.result)
     return {"throughput": speed, "latency": 1 / latency, "knee": speed / latency}[study.spec.objective.goal]

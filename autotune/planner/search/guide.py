@@ -160,7 +160,8 @@ class Guide:
         }
         if space.is_small:
             # Every setting is measured anyway, so only the leader's load is open.
-            yield from self._valid([changes], space.useful_loads(changes))
+            loads = space.open_loads(changes) if study.seeks_capacity else space.useful_loads(changes)
+            yield from self._valid([changes], loads)
         elif not space.searches_concurrency:
             for settings in (rest | each for each in every_setting(limits)):
                 yield from self._valid([settings], space.open_loads(settings))

@@ -105,7 +105,7 @@ class Levers:
         if not study.changes(trial.command).keys() - {name, *LIVE_FLAGS}:
             return False
         plain = [merit(study, each) for each in study.feasible if study.changes(each.command).keys() <= {*LIVE_FLAGS}]
-        metric: Metric = "latency" if study.spec.objective.goal == "latency" else "throughput"
+        metric: Metric = "latency" if study.spec.objective.goal in ("latency", "capacity") else "throughput"
         lost = (
             not study.is_feasible(trial)
             or ratio(trial.result, best.result, metric, study.spec.objective.latency) < _CLASH
@@ -140,7 +140,7 @@ class Levers:
             first = space.trial(fixed[len(fixed) // 2], best.load)
             # One that the user named is tried whatever the model thinks.
             can_judge = self.guide.surrogate.can_judge(study, best.command)
-            chance = self._best_depth(best, fixed) if can_judge or measured_use(study, first.command) else None
+            chance = self._best_depth(best, fixed) if can_judge or self._can_rank(first) else None
             if not tried and (not chance or name in study.spec.drafters):
                 yield Chance(chance.trial if chance else first, max(_UNJUDGED, chance.gain if chance else 0))
             elif chance and not tried and chance.gain > _UNSEEN_LOSS:
@@ -151,6 +151,10 @@ class Levers:
             for drafter, settings in depths:
                 if peak > (drafter.tapers_from or math.inf) and not self._tried(SPECULATION, settings[SPECULATION]):
                     yield Chance(space.trial(settings, best.load), _TAPERING)
+
+    def _can_rank(self, trial: Attempt) -> bool:
+        study = self.guide.space.study
+        return bool(measured_use(study, trial.command)) and self.guide.surrogate.knows(study, trial.command)
 
     def _best_depth(self, best: Measurement, choices: list[Settings]) -> Chance | None:
         space, study = self.guide.space, self.guide.space.study

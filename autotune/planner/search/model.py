@@ -11,6 +11,7 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
 from autotune.core.objective import Axis
 from autotune.core.study import Study
+from autotune.core.traffic import traffic_for
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import LIVE_FLAGS
 from autotune.planner.capacity import cache_tokens, expected_request_cache, limits_of, need_of, request_cache
@@ -87,7 +88,7 @@ class EngineModel:
         if slots:
             return simulate(self._job(slots, load), limits, self._fitted.cost)
         if (limits, load) not in self._forecasts:
-            self._forecasts[limits, load] = self.forecast(limits, load, self._work.slots)
+            self._forecasts[limits, load] = self.forecast(limits, load, self._sent(load))
         return self._forecasts[limits, load]
 
     def latency(self, forecast: Forecast) -> float:
@@ -101,6 +102,9 @@ class EngineModel:
             math.log(trial.result.throughput / forecast.long_job_tokens_per_s),
             math.log(study.latency(trial.result) / self.latency(forecast)),
         )
+
+    def _sent(self, load: Load) -> Sequence[Slot]:
+        return traffic_for(self._work, "trial", load).slots
 
     def _job(self, slots: Sequence[Slot], load: Load) -> Job:
         concurrency = int(load.level) if load.kind == "concurrency" else None
@@ -128,7 +132,7 @@ class EngineModel:
                 "e2e.p95": metrics.e2e.p95,
             }
         known = {name: value for name, value in figures.items() if value}
-        return Observation(self._job(self._work.slots[: _FITTED if window else None], load), limits, known)
+        return Observation(self._job(self._sent(load)[: _FITTED if window else None], load), limits, known)
 
 
 def _observations(study: Study, launch: LaunchRecord) -> list[Observation]:

@@ -7,6 +7,7 @@ from autotune.engine.command import Settings, same
 from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import DATA
 from autotune.engine.space import every_setting
+from autotune.planner.search.climb import next_rung
 from autotune.planner.search.convergence import settings_to_go
 from autotune.planner.search.guide import Guide
 from autotune.planner.search.levers import Levers
@@ -17,7 +18,7 @@ from autotune.planner.site import is_live
 from autotune.verdict.finalist import best_of, is_worth_rounds, less_one_change, needs_bridge, next_finalist
 from autotune.verdict.front import choose
 from autotune.verdict.judge import judge
-from autotune.verdict.standing import contenders
+from autotune.verdict.standing import contenders, standing
 
 # One launch serves this many of Optuna's settings before flags that need a launch may change.
 _SETTINGS_A_LAUNCH = 4
@@ -33,7 +34,7 @@ class Search:
 
     def next(self) -> Attempt | None:
         space, guide = self.space, self._guide
-        if trial := self._baseline_trial():
+        if trial := next_rung(space) or self._baseline_trial():
             return trial
         for trial in self._cut_short():
             if trial.load in space.unmeasured_loads(trial.settings):
@@ -66,6 +67,8 @@ class Search:
     def finishing_trials(self) -> list[Attempt]:
         """What the verdict still needs: the finalist less each of its changes, and the leader at its other loads."""
         space, study = self.space, self._study
+        if study.seeks_capacity:
+            return self._sides_at_the_edge()
         finalist, verdict = next_finalist(study), judge(study)
         if not (leader := finalist or (verdict.winner if verdict else None)):
             return []
@@ -89,6 +92,16 @@ class Search:
         wanted = [each for each in others if each] + [{}] * needs_bridge(study, best)
         wanted = [each for each in wanted if best.load in space.unmeasured_loads(each)]
         return [space.trial(each, best.load) for each in sorted(wanted, key=lambda each: not self._is_served(each))]
+
+    def _sides_at_the_edge(self) -> list[Attempt]:
+        """The best command less each change, the baseline and any confirmed winner, at the highest load sustained."""
+        space, study = self.space, self._study
+        if not (best := best_of(study, contenders(study))) or best.baseline:
+            return []
+        winners = [study.trials[each.winner].command for _, each in standing(study)[-1:] if each.winner is not None]
+        rivals = (*less_one_change(study, best.command), *winners, study.spec.baseline)
+        wanted = [each for each in map(study.changes, rivals) if best.load in space.unmeasured_loads(each)]
+        return list({trial.point: trial for trial in (space.trial(each, best.load) for each in wanted)}.values())
 
     def _baseline_trial(self) -> Attempt | None:
         space = self.space

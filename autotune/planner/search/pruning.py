@@ -43,7 +43,11 @@ def objection(space: SearchSpace, trial: Attempt, engine: LaunchRecord | None) -
 
 def stop_rule(study: Study, trial: Attempt) -> StopRule | None:
     """Until something is feasible, a near miss counts. A window ends by its own rule."""
-    if trial.purpose != "trial" or trial.baseline or not study.feasible or (study.work and study.work.window_s):
+    if study.work and study.work.window_s:
+        return None
+    if trial.purpose == "headroom" or (trial.purpose == "trial" and study.seeks_capacity and not trial.baseline):
+        return StopRule(study.spec.objective, (), math.inf)
+    if trial.purpose != "trial" or trial.baseline or not study.feasible:
         return None
     rivals = (
         Rival(
@@ -65,7 +69,7 @@ def _why_skip(study: Study, trial: Attempt) -> str | None:
     """Why these settings' lower loads leave no hope for this one."""
     lower = [each for each in study.measured if each.command.key == trial.command.key and each.load < trial.load]
     lower.sort(key=lambda each: each.load)
-    if trial.baseline or not lower or trial.load == study.fixed_load:
+    if trial.baseline or not lower or trial.load == study.fixed_load or study.seeks_capacity:
         return None
     last = lower[-1]
     if last.result.metrics.duration_s < WORTH_SAVING_S:

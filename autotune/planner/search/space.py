@@ -16,6 +16,7 @@ from autotune.engine.space import Space, default_space, every_setting, size
 from autotune.planner.capacity import most_sequences
 from autotune.planner.site import Site
 from autotune.runner.sizing import PILOT_IN_FLIGHT
+from autotune.verdict.edge import searched_edge
 from autotune.verdict.exclusions import culprit, ruled_out
 from autotune.verdict.front import choose
 
@@ -55,11 +56,11 @@ class SearchSpace:
 
     @property
     def is_ladder(self) -> bool:
-        return bool(self.study.work and self.study.work.ladder)
+        return bool(self.study.work and (self.study.work.ladder or self.study.seeks_capacity))
 
     @property
     def searches_concurrency(self) -> bool:
-        return self.is_ladder and self.study.spec.load_kind == "concurrency"
+        return self.is_ladder and self.study.spec.load_kind == "concurrency" and not self.study.seeks_capacity
 
     @property
     def launch_flags(self) -> list[str]:
@@ -88,9 +89,16 @@ class SearchSpace:
             return []
         return [load for load in self.loads if all(each.load != load for each in made)]
 
+    def is_past_edge(self, settings: Settings, load: float) -> bool:
+        """In a search for capacity, what has missed one load is not tried at a higher one."""
+        if not self.study.seeks_capacity:
+            return False
+        return (searched_edge(self.study, self.study.command_for(settings)).missed or inf) <= load
+
     def useful_loads(self, settings: Settings) -> list[float]:
         """Far more requests than may run only queue."""
-        most = 2 * most_sequences(self.study, self.study.command_for(settings)) if self.searches_concurrency else inf
+        may_queue = self.searches_concurrency and not self.study.has_sessions
+        most = 2 * most_sequences(self.study, self.study.command_for(settings)) if may_queue else inf
         return [load for load in self.unmeasured_loads(settings) if load <= max(most, self.loads[0])]
 
     def open_loads(self, settings: Settings) -> list[float]:
@@ -98,7 +106,7 @@ class SearchSpace:
         if loads and self.searches_concurrency:
             return [load for load in self._rungs_for(self.study.command_for(settings)) if load in loads]
         if self.is_ladder:
-            return [load for load in loads if load == self.study.fixed_load]
+            return [load for load in loads if load == self.study.fixed_load and not self.is_past_edge(settings, load)]
         # Speculation helps at one load and hurts at the next, and users need to know where.
         if not self.thrifty or not settings or (loads and speculates(self.study.command_for(settings))):
             return loads
@@ -135,7 +143,10 @@ class SearchSpace:
         """The best load so far, or all that the command can run if the best one's own limit is what held it back."""
         study, best, wanted = self.study, self._best, float(most_sequences(self.study, command))
         is_baseline = command.key == study.spec.baseline.key
-        if best and best.load < most_sequences(study, best.command) and not is_baseline:
+        if study.has_sessions:
+            # Those that think take no place in the batch.
+            wanted = best.load if best else self.loads[len(self.loads) // 2]
+        elif best and best.load < most_sequences(study, best.command) and not is_baseline:
             wanted = min(wanted, best.load)
         top = next((load for load in self.loads if load >= wanted), self.loads[-1])
         lower = [top / 16, top / 4] if speculates(command) and not is_baseline else []

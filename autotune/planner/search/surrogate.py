@@ -31,6 +31,7 @@ _REACH, _SHARED, _NOISE = 1.2, 4, 0.1
 _SCALES = (1, 0.25, 0.25, 1, 1e-3, 15, 0.4)
 # Under a goal of throughput, half the latency is worth about 2% of it.
 _LATENCY_WEIGHT = 0.03
+_BEHIND = 10
 # What missing a limit costs a merit: more than any place can make up for.
 _INFEASIBLE = 100
 
@@ -53,6 +54,8 @@ class Prospect:
 
 def merit(study: Study, trial: Measurement) -> float:
     own = float(_weights(study) @ np.log([trial.result.throughput, study.latency(trial.result)]))
+    if study.seeks_capacity:
+        own -= math.log(trial.result.strain(study.spec.objective))
     return own if study.is_feasible(trial) else own - _INFEASIBLE
 
 
@@ -75,14 +78,15 @@ class Surrogate:
         self._models: dict[object, EngineModel] = {}
 
     def knows(self, study: Study, command: ServeCommand) -> bool:
-        return bool(study.work and (_trials(study, command) or _probed(study, command)))
+        """It knows no think times, and no cache that forgets."""
+        return bool(study.work and not study.has_sessions and (_trials(study, command) or _probed(study, command)))
 
     def is_trusted(self, study: Study, command: ServeCommand) -> bool:
         return len(errors := self._errors(study, command)) < _TESTS or median(errors) <= _POOR
 
     def can_judge(self, study: Study, command: ServeCommand) -> bool:
         """Whether it knows the parts of a step well enough to pass a drafter over unseen."""
-        return bool(_probed(study, command)) and self.is_trusted(study, command)
+        return bool(_probed(study, command)) and not study.has_sessions and self.is_trusted(study, command)
 
     def is_tested(self, study: Study, command: ServeCommand) -> bool:
         """Whether it has predicted trials that it had not seen. Probes are so unlike trials that one tells."""
@@ -110,6 +114,9 @@ class Surrogate:
         weights = _weights(study)
         likely, doubt = figures[:, :2] @ weights, doubts[:, :2] @ np.abs(weights)
         over = np.nan_to_num(figures[:, 2:] - np.log([slo.seconds for slo in slos]), nan=-1)
+        if study.seeks_capacity:
+            tightest = over.argmax(axis=1)[:, None]
+            likely, doubt = likely - over.max(axis=1), np.take_along_axis(doubts[:, 2:], tightest, axis=1)[:, 0]
 
         def shortfall(excess: Floats) -> Floats:
             worst = excess.max(axis=1, initial=-1)
@@ -175,6 +182,8 @@ def _probed(study: Study, command: ServeCommand) -> list[LaunchRecord]:
 def _weights(study: Study) -> Floats:
     """Of the logarithms of throughput and latency."""
     weights = {"throughput": (1, -_LATENCY_WEIGHT), "latency": (0, -1), "knee": (1, -1)}
+    # Capacity goes by the limits. At one load, only a server that falls behind has less throughput.
+    weights["capacity"] = (_BEHIND, 0)
     return np.array(weights[study.spec.objective.goal], float)
 
 

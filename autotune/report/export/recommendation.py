@@ -56,14 +56,15 @@ def recommend(study: Study, number: int | None) -> Recommendation:
         caveats += [LIVE_WARNING] if trial.live else []
         caveats += [] if study.is_feasible(trial) else ["It misses the study's limits."]
         caveats += about_flags(study, trial) + failed_checks(study, trial.command)
+    load = verdict.load if verdict and trial is verdict.winner else trial.load
     return Recommendation(
         study.spec,
         study.exported(trial),
         trial.number,
-        trial.load,
+        load,
         client_timeout_s(study, results),
         job_seconds(study, results),
         confirmed,
-        client_advice(study, trial.load, results),
+        client_advice(study, load, results),
         caveats,
     )

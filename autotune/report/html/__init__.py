@@ -13,6 +13,7 @@ from autotune.report.bottleneck import bottleneck
 from autotune.report.html import figures, tables
 from autotune.report.html.effects import Effects
 from autotune.report.summary import choices
+from autotune.report.text.capacity import fleet_rows
 from autotune.report.text.caveats import each_trial, too_few
 from autotune.report.text.lines import axis_name, point, settings_of
 from autotune.report.text.verdict import explain
@@ -79,7 +80,9 @@ def _points(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
     ours, theirs = described(verdict.winner, *point(study, verdict.figures)), [""] * 3
     if baseline and verdict.against and baseline is not verdict.winner:
         theirs = described(baseline, *point(study, verdict.against))
-    return list(zip(("Throughput", axis_name(study, in_words=True), "Load"), ours, theirs, strict=True))
+    measured = zip(("Throughput", axis_name(study, in_words=True), "Load"), ours, theirs, strict=True)
+    fleet = fleet_rows(study, verdict)
+    return fleet if verdict.at_edge and fleet else [*measured, *fleet]
 
 
 def _around(study: Study, verdict: Verdict | None, focus: Measurement, role: str) -> Context:

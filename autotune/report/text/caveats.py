@@ -100,6 +100,8 @@ def _new_warnings(study: Study, command: ServeCommand) -> list[str]:
 
 def each_trial(work: Work) -> str:
     requests = count(len(work.slots), "request")
+    if work.pass_s:
+        return f"{format_duration(max(work.pass_s, work.session_pass_s))} of traffic, drawn from {requests}"
     if not work.window_s:
         return requests
     return f"A window of about {format_duration(work.window_s)} in the steady state, which stands for {requests}"
@@ -109,6 +111,8 @@ def too_few(study: Study, results: Sequence[Result]) -> list[str]:
     """Warnings about percentiles that the requests of these results, or else of a trial, cannot pin down."""
     objective, windows = study.spec.objective, [each.window for each in results if each.window]
     found = objective.thin(len(study.work.slots) * max(1, len(results))) if study.work else []
+    if study.work and study.work.pass_s:
+        found = objective.thin(sum(each.metrics.completed for each in results)) if results else []
     seen = sum(window.first_tokens for window in windows)
     return found or [
         f"{axis} rests on {count(seen, 'first token')}, where a stable figure needs {axis.requests_needed:,}. "
@@ -151,6 +155,8 @@ def _why_unconfirmed(study: Study, verdict: Verdict) -> list[str]:
         why = "one round has no interval, so no gain is claimed"
     elif not holds_throughput(verdict.decision):
         why = "the rounds were too noisy to show that the throughput holds"
+    elif verdict.burst:
+        why = "no long replay has shown a load that it sustains"
     elif verdict.confirmation:
         why = "the burst, which tests its memory, has not been run under this floor"
     else:
@@ -167,7 +173,7 @@ def confirming_options(study: Study, verdict: Verdict) -> list[str]:
 
 def failed_checks(study: Study, command: ServeCommand | None = None) -> list[str]:
     numbers = {trial.command.key: trial.number for trial in reversed(study.trials)}
-    names = {"burst": "the burst", "round": "a confirmation round", "headroom": "the test of headroom"}
+    names = {"burst": "the burst", "round": "a confirmation round", "headroom": "a long replay"}
     return [
         f"The settings of trial {numbers.get(check.command.key)} failed {names[check.purpose]}: {check.failure.reason}"
         for check in study.mishaps

@@ -12,7 +12,10 @@ from autotune.units import count, format_duration
 
 
 def client_advice(study: Study, load: float, results: Sequence[Result]) -> list[str]:
-    pace = f"keep {count(int(load), 'request')} in flight, with" if study.spec.load_kind == "concurrency" else "use"
+    kept = (
+        f"{count(int(load), 'session')} at once" if study.has_sessions else f"{count(int(load), 'request')} in flight"
+    )
+    pace = "use" if study.has_arrivals else f"keep {kept}, with"
     advice = [f"Client: {pace} a timeout of {client_timeout_s(study, results)} s and no automatic retries."]
     if seconds := job_seconds(study, results):
         whole = count(study.spec.workload.requests, "request")
@@ -29,7 +32,7 @@ def client_timeout_s(study: Study, results: Sequence[Result]) -> int:
 
 def job_seconds(study: Study, results: Sequence[Result]) -> float | None:
     """For a batch job, the time that the whole file would take."""
-    if study.spec.load_kind != "concurrency" or not study.work:
+    if study.spec.load_kind != "concurrency" or study.seeks_capacity or not study.work:
         return None
     answer = fmean(slot.output_tokens or 0 for slot in study.work.slots)
     return study.spec.workload.requests * answer / point(study, results)[0]

@@ -10,6 +10,7 @@ from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.engine.command import describe_settings
 from autotune.units import format_duration
+from autotune.verdict.edge import holds
 
 
 def settings_of(study: Study, measurement: Measurement) -> str:
@@ -23,10 +24,12 @@ def point(study: Study, results: Sequence[Result]) -> tuple[float, float]:
 
 
 def figures(study: Study, results: Sequence[Result]) -> str:
-    speed, latency = point(study, results)
-    axis = study.spec.objective.latency
-    projected = "projected " * any(each.projects(axis) for each in results)
-    return f"{speed:,.1f} tokens/s, {projected}{axis} {format_duration(latency)}"
+    objective, parts = study.spec.objective, [f"{point(study, results)[0]:,.1f} tokens/s"]
+    for axis in dict.fromkeys([objective.latency, *(slo.axis for slo in objective.slos)]):
+        if seen := [each.latency(axis) for each in results if each.figure(axis) is not None]:
+            projected = "projected " * any(each.projects(axis) for each in results)
+            parts.append(f"{projected}{axis} {format_duration(geometric_mean(seen))}")
+    return ", ".join(parts)
 
 
 def axis_name(study: Study, axis: Axis | None = None, in_words: bool = False) -> str:
@@ -40,12 +43,18 @@ def result_line(study: Study, measurement: Measurement) -> str:
     ending = failure and f"{failure.state}. {failure.reason}"
     if measurement.purpose == "burst":
         return f"Burst of {measurement.load} at once, {settings}: {ending or 'survived'}"
-    titles = {"trial": f"Trial {measurement.number}", "round": f"Round {measurement.round + 1}", "headroom": "Headroom"}
+    title = f"Trial {measurement.number}" if measurement.purpose == "trial" else measurement.title
     load = "" if failure and failure.at_start else f", {study.load_of(measurement.load)}"
-    remarks = "".join(f" ({mark})" for mark in (*drift_marks(study, measurement), *marks(measurement)))
-    return (
-        f"{titles[measurement.purpose]}, {settings}{load}: {ending or figures(study, [measurement.result]) + remarks}"
-    )
+    every = (*_edge_marks(study, measurement), *drift_marks(study, measurement), *marks(measurement))
+    remarks = "".join(f" ({mark})" for mark in every)
+    return f"{title}, {settings}{load}: {ending or figures(study, [measurement.result]) + remarks}"
+
+
+def _edge_marks(study: Study, measurement: Measurement) -> list[str]:
+    if measurement.purpose == "headroom":
+        return ["sustained" if holds(study, measurement) else "not sustained with room to spare"]
+    over = not measurement.failure and measurement.result.strain(study.spec.objective) > 1
+    return ["over the limits"] * over
 
 
 def drift_marks(study: Study, measurement: Measurement) -> list[str]:

@@ -89,7 +89,11 @@ class Narrator(Listener, ABC):
         verdict, latest = judge(study), study.trials[-1]
         if not verdict or verdict.confirmation or verdict.answer == "no answer yet":
             return
-        if verdict.answer == "keep":
+        if verdict.at_edge and verdict.winner.number == latest.number:
+            standing = "That is the highest load sustained so far"
+        elif verdict.at_edge:
+            return
+        elif verdict.answer == "keep":
             standing = f"Your own command is the best so far, at {study.load_of(verdict.winner.load)}"
         elif verdict.winner.number == latest.number:
             gain, name = verdict.decision.gain, metric_name(study, verdict.metric)
@@ -106,7 +110,7 @@ class Narrator(Listener, ABC):
     def _announce(self, study: Study) -> None:
         if study.work and untried(study) and not settings_to_go(study, study.work.space):
             self._once("The search has converged: its last settings gained nothing for the goal.")
-        if (outlook := study.confirmations[-1].outlook) and outlook < 1 + 2 * NEAR_BEST:
+        if (outlook := study.confirmations[-1].outlook) and not study.seeks_capacity and outlook < 1 + 2 * NEAR_BEST:
             self._once("The search ends here: no untried batch limit or load promises enough for its time.")
         finalist = study.trials[study.confirmations[-1].finalist]
         self.note(f"Confirming trial {finalist.number}: {settings_of(study, finalist)}.")

@@ -23,6 +23,7 @@ _GOALS = {
     "throughput": "throughput, then the lowest {} within 3% of the best",
     "latency": "the lowest {}",
     "knee": "the knee of throughput against {}",
+    "capacity": "the most traffic within the limits",
 }
 
 
@@ -30,8 +31,9 @@ def outline(study: Study, opening: Opening) -> Rows:
     accountant, presets = opening.planner.site.accountant, opening.presets
     spec, workload = study.spec, study.spec.workload
     timing = f"over {format_duration(workload.span_s)}" if workload.span_s else "untimed"
+    sessions = f" in {count(workload.sessions, 'session')}" if workload.sessions else ""
     rows = [
-        ("Workload", f"{workload.path}: {count(workload.requests, 'request')}, {workload.format}, {timing}"),
+        ("Workload", f"{workload.path}: {count(workload.requests, 'request')}{sessions}, {workload.format}, {timing}"),
         ("Engine", f"vLLM {spec.engine_version} on {spec.hardware}"),
         ("Baseline", spec.baseline.shell()),
         ("Goal", _GOALS[spec.objective.goal].format(spec.objective.latency.words)),
@@ -71,10 +73,11 @@ def outline(study: Study, opening: Opening) -> Rows:
 
 def detail(study: Study, work: Work, planner: Planner) -> Rows:
     spec, budget, live = study.spec, planner.budget(study), is_live(study, planner.site)
-    each = "" if work.window_s else " a trial"
+    each = "" if work.window_s or work.pass_s else " a trial"
     cache = f"; the KV cache holds {work.kv_tokens:,} tokens" if work.kv_tokens else ""
     more = " (two for a large gain, more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
     rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst"
+    rounds += ", and long replays at the edge" * study.seeks_capacity
     if not spec.rounds:
         rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
     elif not budget.rounds:
@@ -88,8 +91,9 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         ("Search", f"{'; '.join(describe_space(work.space))} ({size(work.space):,} settings)"),
         *(("Lever", text) for text in _levers(study, work)),
         *(("Left out", text) for text in work.left_out),
-        ("Loads", _ladder(study, work) if work.ladder else _loads(study, work.loads)),
+        ("Loads", _ladder(study, work) if work.ladder or study.seeks_capacity else _loads(study, work.loads)),
         *([("Trial", f"{each_trial(work).lower()}; end-to-end times are projected")] if work.window_s else []),
+        *([("Trial", each_trial(work))] if work.pass_s else []),
         ("Requests", f"{len(work.slots):,}{each}, with prompts of {work.means.prompt:,.0f} tokens on average{cache}"),
         ("Answers", work.lengths),
         ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
@@ -132,6 +136,8 @@ def _levers(study: Study, work: Work) -> list[str]:
 
 
 def _ladder(study: Study, work: Work) -> str:
+    if study.seeks_capacity:
+        return f"from {study.load_of(work.first_load or work.loads[0])}, up or down to the edge"
     if study.spec.load_kind == "speed":
         return "the recorded speed, then doublings of it while the best settings keep up"
     return f"searched from {work.loads[0]:g} to {study.load_of(work.loads[-1])}"

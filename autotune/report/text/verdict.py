@@ -13,10 +13,11 @@ from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.rules import gpus_used
 from autotune.planner.contest import open_contest
 from autotune.planner.costs import Costs
+from autotune.report.text.capacity import about_edge, about_fleet, about_sessions, capacity_claim
 from autotune.report.text.caveats import caveats, failed_checks
 from autotune.report.text.changes import about_loss, about_quality, about_speculation, about_worth, levers_left
 from autotune.report.text.client import client_advice, job_seconds
-from autotune.report.text.lines import change, figures, metric_name, percent, point, settings_of
+from autotune.report.text.lines import axis_name, change, figures, metric_name, percent, point, settings_of
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.front import choose, eligible, nearest_miss
@@ -41,7 +42,7 @@ def explain(study: Study) -> Words:
         _headline(study, verdict),
         _details(study, verdict),
         study.exported(verdict.winner),
-        client_advice(study, verdict.winner.load, verdict.figures),
+        client_advice(study, verdict.load, verdict.figures),
         caveats(study, verdict),
     )
 
@@ -74,6 +75,9 @@ def _headline(study: Study, verdict: Verdict) -> str:
         claim = f"{claim}, with throughput no more than {NEAR_BEST:.0%} lower"
     if verdict.answer == "no answer yet":
         return "No answer yet: nothing but your own command has been measured."
+    if verdict.at_edge:
+        advice = keep if winner.baseline else f"Use {flags}" if verdict.confirmation else f"Best so far: {flags}"
+        return f"{advice}: {capacity_claim(study, verdict)}."
     if decision.finding == "gain":
         return f"Use {flags}: {claim}."
     if decision.finding == "load":
@@ -99,12 +103,12 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
     details += _evidence(study, verdict) + about_worth(study, winner, verdict.metric) + about_speculation(study)
     details += _per_gpu(study, verdict) + about_loss(study, winner, verdict.metric) + about_quality(study, winner)
     details += [f"Not tried: {text}." for text in levers_left(study, winner)]
-    if objective.slos:
+    if objective.slos and not verdict.at_edge:
         share = fmean((each.goodput(objective) or 0) / each.throughput for each in verdict.figures)
         details.append(
             f"Goodput, from requests within every limit: {share * point(study, verdict.figures)[0]:,.1f} tokens/s."
         )
-    details += _headroom(study, verdict)
+    details += about_sessions(verdict) + about_edge(study, verdict) + about_fleet(study, verdict)
     if verdict.confirmed and verdict.burst and study.work:
         fresh = " on requests that the search did not see" if study.work.held_out else ""
         rounds = count(len(verdict.figures), "round")
@@ -136,6 +140,18 @@ def _what_is_missing(study: Study) -> list[str]:
 def _evidence(study: Study, verdict: Verdict) -> list[str]:
     decision, metric, terms, lines = verdict.decision, verdict.metric, verdict.confirmation, []
     gain, name = decision.gain, metric_name(study, metric)
+    if terms and gain and verdict.at_edge:
+        trial = study.trials[terms.finalist]
+        whose = f"the finalist ({settings_of(study, trial)})" if verdict.winner.baseline else "it"
+        measure, proof = (
+            axis_name(study, terms.objective.latency, in_words=True),
+            "" if verdict.claimed else ", which proves no gain",
+        )
+        lines = [
+            f"In rounds at {study.load_of(trial.load)}, {whose} changed {measure} by {change(gain, metric)}{proof}."
+        ]
+    if verdict.at_edge:
+        return lines + [_tried(study)] * (verdict.answer == "keep")
     if terms and gain and decision.finding in ("no gain", "baseline unfit"):
         finalist = settings_of(study, study.trials[terms.finalist])
         doubt = "too slight or too unsure to claim" if gain.is_above(1) else "no proven gain"
@@ -166,9 +182,13 @@ def _evidence(study: Study, verdict: Verdict) -> list[str]:
     return lines
 
 
-def _ruled_out(study: Study, metric: Metric) -> str:
+def _tried(study: Study) -> str:
     ran = {trial.command.key for trial in study.counted if trial.launch is not None and not trial.baseline}
-    tried = f"Tried: {count(len(ran), 'other setting')}{f', and {left:,} not' if (left := untried(study)) else ''}."
+    return f"Tried: {count(len(ran), 'other setting')}{f', and {left:,} not' if (left := untried(study)) else ''}."
+
+
+def _ruled_out(study: Study, metric: Metric) -> str:
+    tried = _tried(study)
     gains = (decision.from_flags or decision.gain for terms, decision in standing(study) if terms.metric == metric)
     if not (highs := [gain.high for gain in gains if gain and gain.high]):
         others, own = [trial for trial in contenders(study) if not trial.baseline], baseline_point(study)
@@ -178,18 +198,6 @@ def _ruled_out(study: Study, metric: Metric) -> str:
         return f"{tried} The best of them showed {metric_name(study, metric)} {shown} in one trial."
     limit = f"anything beyond {percent(max(highs), metric)}" if max(highs) > 1 else "any gain"
     return f"{tried} For the best of them, {limit} is ruled out."
-
-
-def _headroom(study: Study, verdict: Verdict) -> list[str]:
-    if not verdict.headroom:
-        return []
-    speed = study.load_of(verdict.headroom)
-    if not verdict.headroom_tested:
-        return [f"Headroom: one short trial sustained {speed}. No longer replay has tested that."]
-    if verdict.headroom == verdict.winner.load:
-        return [f"Headroom: none is proven beyond {speed}."]
-    lower_bound = ", the highest tried" if verdict.headroom == study.loads[-1] else ""
-    return [f"Headroom: it sustained {speed}{lower_bound}, on a longer replay than the search's."]
 
 
 def _payback(study: Study, verdict: Verdict) -> list[str]:

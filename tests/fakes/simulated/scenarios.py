@@ -260,3 +260,19 @@ def with_worth(speeds, **changes):
     engine = Engine(step_s=0.02, token_s=2e-4, slowness=lambda command: 1 / speeds.get(command.get(FLAG), 1), **NOISE)
     options = {"space": {FLAG: tuple(speeds)}, "loads": (16,), "requests": 64}
     return Scenario("small", engine, Traffic(600, 200, 60, answer_spread=1), options=options).but(**changes)
+
+
+def seeking_capacity(scenario, **options):
+    objective = Objective("capacity", slos=scenario.spec().objective.slos)
+    return scenario.but(name=f"{scenario.name}-capacity", options={"objective": objective, **options})
+
+
+def true_edge(scenario, command):
+    """The highest speed at which the whole workload meets the limits, and takes no longer than its arrivals."""
+    rows = scenario.traffic.rows()
+    offered = sum(row["output_tokens"] for row in rows) / (rows[-1]["timestamp"] - rows[0]["timestamp"])
+    low, high = 1 / 64, 1024
+    while high > 1.01 * low:
+        truth = scenario.truth(command, speed := math.sqrt(low * high))
+        low, high = (speed, high) if truth.feasible and truth.throughput > 0.8 * offered * speed else (low, speed)
+    return low

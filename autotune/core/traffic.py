@@ -1,0 +1,62 @@
+"""What a pass sends, for each purpose and load. Every setting gets the same."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.core.measurement import Purpose
+from autotune.core.work import LONGER, Work
+from autotune.replay.calls import Slot, cycle
+from autotune.replay.load import Load
+from autotune.replay.sessions import Traffic, under_way, whole_sessions
+
+# A test of the edge lasts at least as long as this many answers, one after another.
+_ANSWERS_A_TEST = 20
+_FEWEST_REQUESTS, _MOST_REQUESTS = 16, 20_000
+
+
+def traffic_for(work: Work, purpose: Purpose, load: Load) -> Traffic:
+    """With windows, the sample that one stands for."""
+    is_long, slots = purpose == "headroom", work.slots if purpose == "trial" else work.held_out or work.slots
+    if work.window_s:
+        return Traffic(slots, load)
+    seconds = work.pass_s or 0
+    if is_long:
+        slots = work.long_replay or slots
+        seconds = max(LONGER * seconds, _ANSWERS_A_TEST * work.pace.request_s(work.means, 1))
+    if load.of_sessions and (work.pass_s or is_long):
+        return under_way(slots, load, max(seconds, work.session_pass_s), work.pace.answer_s)
+    if load.of_sessions:
+        return Traffic(whole_sessions(slots, work.turns), load)
+    if not seconds:
+        return Traffic(slots, load)
+    return Traffic(_laps(slots, _requests(work, slots, load, seconds, is_long)), load)
+
+
+def _requests(work: Work, slots: Sequence[Slot], load: Load, seconds: float, is_long: bool) -> int:
+    if load.kind == "concurrency":
+        due = max(2 * load.level, seconds / work.pace.request_s(work.means, load.level))
+    else:
+        due = seconds * load.level * (len(slots) / _period_s(slots) if load.kind == "speed" else 1)
+    if not work.pass_s:
+        least = float(max(LONGER * len(work.slots), len(slots)))
+    elif is_long:
+        # All of the long replay says more than a part, unless it would take far longer.
+        least = max(LONGER * _FEWEST_REQUESTS, min(len(slots), 1.5 * due))
+    else:
+        least = _FEWEST_REQUESTS
+    return math.ceil(max(least, min(due, _MOST_REQUESTS)))
+
+
+def _laps(slots: Sequence[Slot], size: int) -> list[Slot]:
+    """Going round again where there are too few."""
+    period_s = _period_s(slots)
+    return [
+        slot if slot.arrival is None else replace(slot, arrival=slot.arrival + at // len(slots) * period_s)
+        for at, slot in enumerate(cycle(slots, size))
+    ]
+
+
+def _period_s(slots: Sequence[Slot]) -> float:
+    span_s = (slots[-1].arrival or 0) - (slots[0].arrival or 0)
+    return max(span_s * len(slots) / max(len(slots) - 1, 1), 1e-3)

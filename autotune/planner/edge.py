@@ -1,0 +1,49 @@
+"""Which load is tested next for an edge: the winner's, and the baseline's where a verdict compares them."""
+
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.verdict.edge import CLOSE, searched_edge, tested_edge
+from autotune.verdict.exclusions import ruled_out
+from autotune.verdict.standing import baseline_point
+
+# Where nobody asked for the edge, its tests may take this share of the study's time.
+_UNASKED_SHARE = 0.2
+
+
+def next_test(study: Study, winner: Measurement) -> tuple[Measurement, float] | None:
+    """A trial of the command to test, and the load."""
+    baseline = baseline_point(study) if study.spec.objective.wants_edge and not winner.baseline else None
+    for trial in filter(None, (winner, baseline)):
+        if load := _next_load(study, trial):
+            return trial, load
+    return None
+
+
+def is_worth_testing(study: Study, seconds: float) -> bool:
+    tests = [check.observed for check in study.checks if check.purpose == "headroom" and check.observed]
+    spent_s = sum(each.metrics.duration_s for each in tests)
+    return study.spec.objective.wants_edge or not tests or spent_s + seconds < _UNASKED_SHARE * study.spent_s
+
+
+def _next_load(study: Study, trial: Measurement) -> float | None:
+    searched, tested = searched_edge(study, trial.command), tested_edge(study, trial.command)
+    lowest, highest = _range(study, trial)
+    if not tested.tries:
+        load: float | None = searched.held.load if searched.held else searched.missed
+        if load and load <= lowest:
+            load = tested.between(lowest, searched.missed) if searched.missed else highest
+    elif not tested.missed and tested.held and searched.missed and searched.missed > CLOSE**4 * tested.held.load:
+        load = tested.between(tested.held.load, searched.missed)
+    elif (load := tested.next_load()) and load <= lowest and tested.missed:
+        load = tested.between(lowest, tested.missed)
+    if not load or any(each.load == min(load, highest) for each in tested.tries):
+        return None
+    load = min(load, highest)
+    return load if lowest < load < float("inf") and not ruled_out(study, trial.command, load) else None
+
+
+def _range(study: Study, trial: Measurement) -> tuple[float, float]:
+    """Unless the edge was asked for, the rounds vouch for their own load, and no load beyond those listed is sent."""
+    if study.spec.objective.wants_edge:
+        return 0, float("inf")
+    return trial.load, max(study.spec.loads, default=float("inf"))
