@@ -109,6 +109,9 @@ class Budget:
             guide = Guide(space, None, self.surrogate, self.costs)
             if guide.leads:
                 trials, contest = guide.foresee()
+            if self.study.seeks_capacity:
+                # The model sees one load, and no gain beyond it.
+                contest = None
             if not guide.leads or space.is_small or space.launch_flags:
                 trials = list({each.point: each for each in (*trials, *_unguided_trials(space))}.values())
             load = contest.sides[-1].load if contest else space.study.fixed_load or space.loads[-1]

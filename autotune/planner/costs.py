@@ -87,7 +87,7 @@ class Costs:
             else:
                 dues = schedule([slot.arrival for slot in slots], load)
                 seconds = dues[-1] if dues else len(slots) * work.pace.request_s(work.means, load.level)
-            self._timed[key] = seconds + 2 * work.pace.request_s(work.means, 1)
+            self._timed[key] = seconds + max(map(work.pace.answer_s, slots))
         return self._timed[key]
 
     def _pass_s(self, study: Study, attempt: Attempt, load: float) -> float:

@@ -139,7 +139,7 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "best_lossy": lossy and lossy.number,
         "not_tried": levers_left(study, winner),
         "live_gap": decision.live_gap,
-        "timeout_s": client_timeout_s(study, verdict.figures),
+        "timeout_s": client_timeout_s(study, verdict.at_load),
         "job_s": job_seconds(study, verdict.figures),
         "sustainable_speed": verdict.headroom,
         "sustainable_speed_tested": verdict.headroom_tested,
@@ -148,8 +148,8 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "fleet": {
             when: each and asdict(each) for when, each in zip(("before", "after"), fleets(study, verdict), strict=True)
         },
-        "sessions": (sessions := verdict.figures[0].metrics.sessions) and asdict(sessions),
-        "cache_hit_rate": (engine := verdict.figures[0].engine) and engine.cache_hit_rate,
+        "sessions": (sessions := verdict.at_load[0].metrics.sessions) and asdict(sessions),
+        "cache_hit_rate": (engine := verdict.at_load[0].engine) and engine.cache_hit_rate,
         "summary": words.headline,
         "caveats": words.caveats,
     }

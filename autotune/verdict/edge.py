@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
+from autotune.engine.live import SEQS
+from autotune.engine.rules import DATA
 from autotune.replay.load import tidy
 from autotune.replay.metrics import queue_grew
 
@@ -20,6 +22,7 @@ _SMALLEST_STEP, _FIRST_STEP, _LARGEST_STEP = 1.045, 1.09, 2
 # What misses the limits at this share of its first load will miss them at any.
 _LOWEST = 1 / 8
 _MOST_TRIES = 24
+_NEARLY_FULL = 0.85
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,18 @@ def holds(study: Study, test: Measurement) -> bool:
     if test.failure:
         return False
     result = test.result
-    has_backlog = not result.metrics.kept_up or (not result.window and queue_grew(result.timings))
+    # A window is too short to meet the bursts that a nearly full batch cannot take.
+    would_queue = fullness(test) > _NEARLY_FULL if result.window else queue_grew(result.timings)
+    has_backlog = would_queue or not result.metrics.kept_up
     return result.strain(study.spec.objective) <= 1 - _TO_SPARE and not (has_backlog and study.has_arrivals)
+
+
+def fullness(measurement: Measurement) -> float:
+    """The share of the batch's places or of the KV cache that it took on average, whichever is more."""
+    result, command = measurement.result, measurement.command
+    batch = result.throughput * (result.metrics.tpot.mean or 0)
+    places = (command.number(SEQS) or math.inf) * (command.number(DATA) or 1)
+    return batch * max(1 / places, (result.engine and result.engine.request_kv_use) or 0)
 
 
 def _edge(study: Study, tries: Iterable[Measurement], sustained: Iterable[Measurement]) -> Edge:

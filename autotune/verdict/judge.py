@@ -47,6 +47,11 @@ class Verdict:
         return self.edge.held.load if self.at_edge and self.edge and self.edge.held else self.winner.load
 
     @property
+    def at_load(self) -> tuple[Result, ...]:
+        """The figures at the recommended load."""
+        return (self.edge.held.result,) if self.at_edge and self.edge and self.edge.held else self.figures
+
+    @property
     def claimed(self) -> bool:
         return self.decision.finding == "gain"
 

@@ -63,5 +63,10 @@ def untried(study: Study) -> int | None:
 
 def has_answer(study: Study) -> bool:
     """Whether any alternative to the baseline was measured, or none can be."""
-    ran = (trial for trial in study.counted if trial.state in ("complete", "stopped") and not trial.baseline)
-    return bool(eligible(study, list(ran))) or untried(study) == 0
+    return any(not trial.baseline for trial in compared(study)) or untried(study) == 0
+
+
+def compared(study: Study) -> list[Measurement]:
+    """The trials that ran, at a load that can tell settings apart."""
+    ran = [trial for trial in study.counted if trial.state in ("complete", "stopped")]
+    return ran if study.seeks_capacity else eligible(study, ran)

@@ -92,8 +92,8 @@ def test_traffic_that_is_too_much_for_one_server_is_slowed_down():
 def test_a_growing_queue_is_no_capacity_even_where_no_limit_sees_it():
     scenario = seeking_capacity(chat({16: 1}, slo=("tpot.p95<=1s",), seqs=8))
     verdict = judge(Simulation(scenario).run())
-    saturated = scenario.truth(verdict.winner.command, 1000).throughput
-    assert 0.75 * saturated < verdict.edge.held.result.throughput < 1.03 * saturated
+    saturated, offered = (scenario.truth(verdict.winner.command, speed).throughput for speed in (1000, 1))
+    assert 0.75 < verdict.load * offered / saturated < 1.05
 
 
 @pytest.mark.parametrize("kind", ["rate", "concurrency"])
@@ -140,7 +140,7 @@ def test_any_timed_study_gives_its_headroom_or_calls_it_a_lower_bound():
     assert verdict.edge.is_found != ("only a lower bound" in said(study))
     listed = Simulation(scenario.but(options={"loads": (1, 2)})).run()
     assert judge(listed).headroom == 2
-    assert "only a lower bound: nothing higher was tried" in said(listed)
+    assert "only a lower bound: no higher load had a long replay" in said(listed)
 
 
 def test_a_price_makes_a_finished_timed_study_measure_both_edges():

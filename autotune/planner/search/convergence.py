@@ -3,7 +3,7 @@
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.space import Space
-from autotune.verdict.front import eligible
+from autotune.verdict.standing import compared
 
 _ENOUGH = 1.02
 # In settings that gained nothing. More flags can hide a gain for longer.
@@ -15,7 +15,7 @@ def settings_to_go(study: Study, space: Space) -> int:
     flags = sum(len(values) > 1 for values in space.values())
     patience = min(max(_PATIENCE_A_FLAG * flags, _LEAST_PATIENCE), _MOST_PATIENCE)
     level, fruitless = 0.0, set[str]()
-    for trial in eligible(study, [each for each in study.counted if each.state in ("complete", "stopped")]):
+    for trial in compared(study):
         # Small gains add up, since the level moves only when they have.
         if study.is_feasible(trial) and (merit := _merit(study, trial)) > _ENOUGH * level:
             level, fruitless = merit, set()
@@ -26,6 +26,6 @@ def settings_to_go(study: Study, space: Space) -> int:
 
 def _merit(study: Study, trial: Measurement) -> float:
     if study.seeks_capacity:
-        return 1 / trial.result.strain(study.spec.objective)
+        return trial.load
     speed, latency = trial.result.throughput, study.latency(trial.result)
     return {"throughput": speed, "latency": 1 / latency, "knee": speed / latency}[study.spec.objective.goal]

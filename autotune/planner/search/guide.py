@@ -193,6 +193,9 @@ class Guide:
             return 0
         if not rival:
             return math.inf
+        if study.seeks_capacity and prospect.likely < merit(study, rival) - 1:
+            # Just beyond the edge, all that are like the best may hope to meet the limits.
+            return 0
         further = len(study.changes(prospect.trial.command)) - len(study.changes(rival.command))
         level, hope = merit(study, rival) + _A_CHANGE * max(0, further), prospect.hope
         # One that is likely to miss a limit, or a rival that does, leaves only hope to go by.

@@ -94,6 +94,9 @@ class Levers:
             # An engine lists its kernels in the order in which it prefers them.
             most /= 2 if can_corrupt(name) else 1
 
+    def _load(self, best: Measurement) -> float:
+        return (self.guide.space.study.seeks_capacity and self.guide.space.load_to_beat) or best.load
+
     def _tried(self, name: str, value: Value) -> list[Measurement]:
         """One trial for each command that has pulled it."""
         trials = (each for each in self.guide.space.study.counted if same(each.command.setting(name), value))
@@ -114,7 +117,7 @@ class Levers:
 
     def _trial(self, best: Measurement, name: str, settings: Settings) -> Attempt:
         """At the best load. A larger cache pays only at a higher one, which may need a higher limit too."""
-        space, load = self.guide.space, best.load
+        space, load = self.guide.space, self._load(best)
         if name in CACHE_LEVERS and space.searches_concurrency and fills_cache(space.study, best):
             load = max(each for each in space.loads if each <= 2 * best.load)
             roomy = [each for each in space.values.get(SEQS, ()) if float(each) >= load]
@@ -131,13 +134,13 @@ class Levers:
             if drafter := drafter_of(study.command_for(settings)):
                 drafters.setdefault(drafter.name, []).append((drafter, settings))
             elif not self._tried(SPECULATION, UNSET):
-                yield Chance(space.trial(settings, best.load), _UNJUDGED)
+                yield Chance(space.trial(settings, self._load(best)), _UNJUDGED)
         for name, depths in drafters.items():
             tried = [each for each in study.counted if (theirs := drafter_of(each.command)) and theirs.name == name]
             if any(_discredits(study.spec.objective.max_drift, each) for each in tried):
                 continue
             fixed = [settings for drafter, settings in depths if not drafter.tapers_from]
-            first = space.trial(fixed[len(fixed) // 2], best.load)
+            first = space.trial(fixed[len(fixed) // 2], self._load(best))
             # One that the user named is tried whatever the model thinks.
             can_judge = self.guide.surrogate.can_judge(study, best.command)
             chance = self._best_depth(best, fixed) if can_judge or self._can_rank(first) else None
@@ -150,7 +153,7 @@ class Levers:
             peak = max((each.result.metrics.peak_in_flight for each in tried if not each.failure), default=0)
             for drafter, settings in depths:
                 if peak > (drafter.tapers_from or math.inf) and not self._tried(SPECULATION, settings[SPECULATION]):
-                    yield Chance(space.trial(settings, best.load), _TAPERING)
+                    yield Chance(space.trial(settings, self._load(best)), _TAPERING)
 
     def _can_rank(self, trial: Attempt) -> bool:
         study = self.guide.space.study
@@ -162,7 +165,7 @@ class Levers:
         loads = (
             [load for load in space.loads if load <= max(most, best.load)]
             if space.searches_concurrency
-            else [best.load]
+            else [self._load(best)]
         )
         trials = [space.trial(each, load) for each in choices for load in space.unmeasured_loads(each) if load in loads]
         prospects = self.guide.surrogate.prospects(study, trials, best) if trials else []

@@ -13,7 +13,7 @@ from autotune.engine.command import ServeCommand, Settings
 from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import gated_changes, lossy_changes, speculates, why_invalid
 from autotune.engine.space import Space, default_space, every_setting, size
-from autotune.planner.capacity import most_sequences
+from autotune.planner.capacity import family, most_sequences
 from autotune.planner.site import Site
 from autotune.runner.sizing import PILOT_IN_FLIGHT
 from autotune.verdict.edge import searched_edge
@@ -89,11 +89,23 @@ class SearchSpace:
             return []
         return [load for load in self.loads if all(each.load != load for each in made)]
 
-    def is_past_edge(self, settings: Settings, load: float) -> bool:
-        """In a search for capacity, what has missed one load is not tried at a higher one."""
-        if not self.study.seeks_capacity:
-            return False
-        return (searched_edge(self.study, self.study.command_for(settings)).missed or inf) <= load
+    @cached_property
+    def load_to_beat(self) -> float | None:
+        """Where other settings are tried. For capacity, the lowest load that the best ones miss."""
+        study = self.study
+        if not (study.seeks_capacity and self._best):
+            return study.fixed_load
+        return searched_edge(study, self._best.command).missed or study.fixed_load
+
+    def _is_past_edge(self, command: ServeCommand, load: float) -> bool:
+        """Whether it has missed this much load, or a batch as large has fallen behind and the best one is larger."""
+        study, best = self.study, self._best
+        if (searched_edge(study, command).missed or inf) <= load:
+            return True
+        behind = (each for each in study.measured if each.load <= load and each.result.metrics.kept_up is False)
+        sizes = [most_sequences(study, each.command) for each in behind if family(each.command) == family(command)]
+        too_small = [size for size in sizes if best and size < most_sequences(study, best.command)]
+        return most_sequences(study, command) <= max(too_small, default=0)
 
     def useful_loads(self, settings: Settings) -> list[float]:
         """Far more requests than may run only queue."""
@@ -106,7 +118,8 @@ class SearchSpace:
         if loads and self.searches_concurrency:
             return [load for load in self._rungs_for(self.study.command_for(settings)) if load in loads]
         if self.is_ladder:
-            return [load for load in loads if load == self.study.fixed_load and not self.is_past_edge(settings, load)]
+            wanted, command = [load for load in loads if load == self.load_to_beat], self.study.command_for(settings)
+            return [load for load in wanted if not (self.study.seeks_capacity and self._is_past_edge(command, load))]
         # Speculation helps at one load and hurts at the next, and users need to know where.
         if not self.thrifty or not settings or (loads and speculates(self.study.command_for(settings))):
             return loads

@@ -37,7 +37,7 @@ def recommend(study: Study, number: int | None) -> Recommendation:
     if verdict and number in (None, verdict.winner.number):
         trial, results, confirmed, caveats = (
             verdict.winner,
-            verdict.figures,
+            verdict.at_load,
             verdict.confirmed,
             words.caveats,
         )

@@ -59,7 +59,7 @@ def _edge(study: Study, title: str, edge: Edge) -> str:
     held = f"{title}: it sustained {study.load_of(edge.held.load)} in {replay}"
     if edge.is_found:
         return f"{held}, and not {edge.missed:g}."
-    beyond = f"it missed {edge.missed:g}" if edge.missed else "nothing higher was tried"
+    beyond = f"it missed {edge.missed:g}" if edge.missed else "no higher load had a long replay"
     how = "" if study.seeks_capacity else f" --goal capacity finds the edge to within {CLOSE - 1:.0%}."
     return f"{held}. That is only a lower bound: {beyond}.{how}"
 
@@ -97,9 +97,10 @@ def _figure(value: float) -> str:
 
 
 def about_sessions(verdict: Verdict) -> list[str]:
-    if not (ours := _sessions(verdict.figures)):
+    if not (ours := _sessions(verdict.at_load)):
         return []
-    theirs = not verdict.winner.baseline and _sessions(verdict.against)
+    own = verdict.baseline_edge and verdict.baseline_edge.held
+    theirs = not verdict.winner.baseline and _sessions([own.result] if own and verdict.at_edge else verdict.against)
     return [f"Sessions: {ours}" + (f". With your command, {theirs}." if theirs else ".")]
 
 

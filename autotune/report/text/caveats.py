@@ -38,10 +38,10 @@ def caveats(study: Study, verdict: Verdict) -> list[str]:
     if reason := weakness(study, winner.command):
         found.append(f"Never send more than the recommended load. {reason}")
     found += about_flags(study, winner) + _about_work(study, verdict)
-    marks = {mark for result in verdict.figures for mark in result_marks(result)}
+    marks = {mark for result in verdict.at_load for mark in result_marks(result)}
     found += [text for mark, text in _MARKS.items() if mark in marks]
-    if dropped := sum(result.metrics.failed for result in verdict.figures):
-        sent = sum(len(result.timings) for result in verdict.figures)
+    if dropped := sum(result.metrics.failed for result in verdict.at_load):
+        sent = sum(len(result.timings) for result in verdict.at_load)
         found.append(
             f"{dropped:,} of {sent:,} requests were dropped. Each counts against these settings, as the slowest."
         )
@@ -128,16 +128,16 @@ def _projections(study: Study, verdict: Verdict) -> list[str]:
         f"The limit {slo} was checked against a projection from the measured pace, since windows do not wait for "
         "whole answers. --requests measures whole passes."
         for slo in study.spec.objective.slos
-        if any(each.projects(slo.axis) for each in verdict.figures)
+        if any(each.projects(slo.axis) for each in verdict.at_load)
     ]
 
 
 def _about_work(study: Study, verdict: Verdict) -> list[str]:
     if not (work := study.work):
         return []
-    found = too_few(study, verdict.figures) + _projections(study, verdict)
+    found = too_few(study, verdict.at_load) + _projections(study, verdict)
     needed = max(slot.prompt_tokens for slot in work.longest) + study.spec.workload.longest_answer
-    starved = any(each.engine and each.engine.preemptions for each in verdict.figures)
+    starved = any(each.engine and each.engine.preemptions for each in verdict.at_load)
     if (context := work.sampling.context) and starved and 4 * needed < context:
         found.append(
             f"The longest request needs about {needed:,} tokens of the {context:,} that are served. A shorter "

@@ -36,6 +36,9 @@ def worths(study: Study, winner: Measurement, metric: Metric) -> dict[str, float
 def about_worth(study: Study, winner: Measurement, metric: Metric) -> list[str]:
     if len(changes := study.changes(winner.command)) < 2 or not (found := worths(study, winner, metric)):
         return []
+    if study.seeks_capacity:
+        flags = " or ".join(describe_settings({name: changes[name]}) for name in found)
+        return [f"Without {flags}, a short trial missed {study.load_of(winner.load)}."]
     each = (f"{describe_settings({name: changes[name]})} {percent(factor, metric)}" for name, factor in found.items())
     return [
         f"What each change adds to the others in {metric_name(study, metric)}, by single trials: {'; '.join(each)}."

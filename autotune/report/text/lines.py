@@ -89,7 +89,7 @@ def metric_name(study: Study, metric: Metric) -> str:
 def percent(ratio: float, metric: Metric) -> str:
     """For latency a gain is a fall."""
     share = (ratio if metric == "throughput" else 1 / ratio) - 1
-    return f"{share:+.1%}" if abs(share) < 0.0995 else f"{share:+,.0%}"
+    return f"{share:+.1%}" if abs(share) < 0.0995 or share < -0.99 else f"{share:+,.0%}"
 
 
 def change(gain: Gain, metric: Metric) -> str:

@@ -42,7 +42,7 @@ def explain(study: Study) -> Words:
         _headline(study, verdict),
         _details(study, verdict),
         study.exported(verdict.winner),
-        client_advice(study, verdict.load, verdict.figures),
+        client_advice(study, verdict.load, verdict.at_load),
         caveats(study, verdict),
     )
 
