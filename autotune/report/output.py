@@ -1,9 +1,11 @@
 """Writes a report to a file, and never over the data that it was made from."""
 
+import errno
 from pathlib import Path
 
 from autotune.core.study import Study
 from autotune.errors import InputError
+from autotune.files import write_whole
 from autotune.report.table import HEADER_START, trials_csv
 from autotune.store.store import Store
 
@@ -30,9 +32,10 @@ def write(study: Study, store: Store, out: str | Path | None, format: str | None
     try:
         if what := _precious(study, store, path):
             raise InputError(f"{path} is {what}, so it is left alone.", "Choose another file with --out.")
-        path.write_bytes(render(study, store, format))
+        write_whole(path, render(study, store, format))
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.", "Choose another file with --out.") from None
+        remedy = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise InputError(f"Cannot write {path}: {error.strerror}.", f"{remedy} another file with --out.") from None
     return path
 
 
