@@ -18,6 +18,8 @@ _WHOLE_FILE = struct.pack(_LAYOUT, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 @contextlib.contextmanager
 def hold(path: Path, name: str) -> Iterator[None]:
+    if process := _holder_of_deleted(path):
+        raise already_running(name, process)
     with path.open("a") as file:
         try:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
@@ -42,11 +44,30 @@ def holder(path: Path) -> int | None:
             kind = struct.unpack(_LAYOUT, fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0]
             return None if kind == fcntl.F_UNLCK else int(file.read().strip() or 0)
     except OSError:
-        return None
+        return _holder_of_deleted(path)
 
 
 def is_open_in(path: Path, pid: int) -> bool:
-    try:
-        return any(Path(file.path) == path.resolve() for file in psutil.Process(pid).open_files())
-    except psutil.Error:
-        return False
+    return not _open_files(pid).isdisjoint({str(path.resolve()), _as_deleted(path)})
+
+
+def _holder_of_deleted(path: Path) -> int | None:
+    """A run goes on when its lock's file is deleted, and keeps it open."""
+    if os.path.exists(path):  # noqa: PTH110 (Path raises without permission)
+        return None
+    deleted = _as_deleted(path)
+    return next((pid for pid in psutil.pids() if deleted in _open_files(pid)), None)
+
+
+def _as_deleted(path: Path) -> str:
+    return f"{path.resolve()} (deleted)"
+
+
+def _open_files(pid: int) -> set[str]:
+    """psutil leaves out those that were deleted."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found.add(str(descriptor.readlink()))
+    return found

@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import psutil
 import sqlalchemy as sa
@@ -31,7 +31,7 @@ class Sqlite(Database):
         if os.path.isdir(self.path):  # noqa: PTH112 (Path raises on a name that is too long)
             raise InputError(f"--db {self.path} is a folder.", f"Name a file, like {self.path / DEFAULT_DB}.")
         self.files = self.path.with_name(self.path.name + ".files")
-        self._engine = _connect(self.path, _WRITE_TIMEOUT_S)
+        self._engine, self._was_opened = _connect(self.path, _WRITE_TIMEOUT_S), False
         with self.explained():
             if not self.path.exists():
                 if not create:
@@ -40,6 +40,7 @@ class Sqlite(Database):
             self._check(create)
             if create:
                 self.files.mkdir(mode=0o700, exist_ok=True)
+        self._was_opened = True
 
     def __str__(self) -> str:
         return str(self.path)
@@ -68,6 +69,11 @@ class Sqlite(Database):
         return bool(mounts) and max(mounts, key=lambda each: len(each.mountpoint)).fstype.startswith(_NETWORK_DISKS)
 
     def _explain(self, cause: str) -> AutotuneError:
+        if self._was_opened and not os.path.exists(self.path):  # noqa: PTH110 (Path raises without permission)
+            return AutotuneError(
+                f"The database {self.path} was moved or deleted while it was in use.",
+                "Put it back, or name its new place with --db, and run the same command. It has all finished trials.",
+            )
         if "locked" in cause:
             return InputError(
                 f"The database {self.path} is locked by another program.",
@@ -95,6 +101,7 @@ class Sqlite(Database):
         """Builds the file aside, so that a kill never leaves half a schema under its name."""
         with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=".autotune-") as folder:
             draft = Path(folder) / "draft.db"
+            draft.touch(0o644)
             self._build(draft)
             try:
                 os.link(draft, self.path)
@@ -127,7 +134,7 @@ class Sqlite(Database):
         return self._optuna(
             "sqlite://",
             f"sqlite:///{path}",
-            creator=lambda: sqlite3.connect(path, timeout=_WRITE_TIMEOUT_S),
+            creator=lambda: _open(path, _WRITE_TIMEOUT_S, "DEFERRED"),
             poolclass=sa.NullPool,
         )
 
@@ -137,6 +144,13 @@ def _connect(path: Path, timeout: float) -> sa.Engine:
     # because the driver would leave reads and schema changes outside them.
     return sa.create_engine(
         "sqlite://",
-        creator=lambda: sqlite3.connect(path, timeout=timeout, isolation_level=None),
+        creator=lambda: _open(path, timeout, None),
         poolclass=sa.NullPool,
     )
+
+
+def _open(path: Path, timeout: float, isolation: Literal["DEFERRED"] | None) -> sqlite3.Connection:
+    """Never creates the file, and overwrites what is deleted from it."""
+    connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout=timeout, isolation_level=isolation, uri=True)
+    connection.execute("PRAGMA secure_delete = ON")
+    return connection

@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -137,6 +138,15 @@ def test_a_detached_study_is_shown_and_stopped(project):
     assert "not running" in invoke(project, "stop").stdout
     assert "Trial 0" in next(project.folder.glob("autotune.db.files/*run.log")).read_text()
     assert_resumes(project)
+
+
+def test_a_study_whose_files_were_deleted_is_still_seen_and_stopped(project):
+    process = start_and_get_stuck(project)
+    shutil.rmtree(project.folder / "autotune.db.files")
+    assert "already running" in study(project, *SEARCH, status=2).stderr
+    assert "Stopped" in invoke(project, "stop").stdout
+    process.communicate()
+    assert (states(project), project.living_engines()) == (["complete", "interrupted"], [])
 
 
 def test_a_full_disk(project):

@@ -203,6 +203,16 @@ def test_a_read_only_database_can_be_reviewed_but_not_run(template):
                 new_study(path)
 
 
+def test_a_database_that_is_moved_in_use_is_named_and_not_made_again(path):
+    store = find_study(open_database(path), None)
+    study, moved = store.load(), path.rename(path.with_name("moved.db"))
+    for use in (store.load, lambda: store.append(study, [trial(1)]), store.database.optuna_storage):
+        with pytest.raises(AutotuneError, match=r"moved or deleted.*--db"):
+            use()
+    assert not path.exists()
+    assert find_study(open_database(moved), None).load() == study
+
+
 def test_a_full_disk_loses_nothing_that_was_stored(path):
     store = find_study(open_database(path), None)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
