@@ -22,6 +22,7 @@ _PHASES = {
 _KEPT_WARNINGS = 32
 _WARM_SET_UP_S = 120
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_FACT = re.compile(r"KV cache size: |Maximum concurrency for |Model loading took |out of potential backends")
 _REQUEST = re.compile(r"^.*(?:Received request|Request \S+ details).*$", re.MULTILINE)
 
 
@@ -53,6 +54,11 @@ def warm_start_s(start_s: float | None, facts: Facts | None) -> float:
 def plain(log: str) -> str:
     """Without colours, and without the lines in which --enable-log-requests quotes prompts."""
     return _REQUEST.sub("", _COLOUR.sub("", log))
+
+
+def states_a_fact(line: str) -> bool:
+    """Whether a study needs it, so that it must outlast a flood of other lines."""
+    return bool(_FACT.search(line))
 
 
 def read_facts(log: str) -> Facts:

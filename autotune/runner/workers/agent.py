@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.runner.launch import Order, Status
+from autotune.runner.log import Follower
 from autotune.runner.workers.local import Worker
 
 _POLL_S = 0.25
@@ -25,6 +26,8 @@ class Report:
     total: int
     log: bytes
     """What the engine has printed since the last report."""
+    log_is_whole: bool
+    """Whether that takes the place of all before it, as when a flood has been cut."""
     over: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -44,8 +47,7 @@ class Agent:
         self._task.set_result(None)
         self._progress = (0, 0)
         self._cancelled = False
-        self._log: Path | None = None
-        self._sent = 0
+        self._log: Follower | None = None
 
     def begin(self, method: str, *args: Any) -> Report:
         """Starts a method of the worker, after ending the task before it."""
@@ -57,18 +59,16 @@ class Agent:
         return self.poll()
 
     def poll(self) -> Report:
-        over, log = bool(wait([self._task], _POLL_S).done), b""
-        if self._log:
-            with contextlib.suppress(OSError), self._log.open("rb") as file:
-                file.seek(self._sent)
-                self._sent += len(log := file.read())
+        over = bool(wait([self._task], _POLL_S).done)
+        log = self._log.read() if self._log else (b"", False)
         if not over:
-            return Report(*self._progress, log)
+            return Report(*self._progress, *log)
         error, status = self._task.exception(), self._worker.status if self._log else None
         if self._log and status and status.stopped:
-            shutil.rmtree(self._log.parent, ignore_errors=True)
+            self._log.close()
+            shutil.rmtree(self._log.path.parent, ignore_errors=True)
             self._log = None
-        return Report(*self._progress, log, True, None if error else self._task.result(), error, status)
+        return Report(*self._progress, *log, True, None if error else self._task.result(), error, status)
 
     def _open(self, order: Order) -> None:
         folder = Path(tempfile.mkdtemp(prefix="autotune-"))
@@ -77,7 +77,7 @@ class Agent:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        self._log, self._sent = folder / "engine.log", 0
+        self._log = Follower(folder / "engine.log")
 
     def _tick(self, done: int, total: int) -> None:
         self._progress = done, total

@@ -86,8 +86,9 @@ class RemoteWorker(Worker, ABC):
 
     def _keep(self, report: Report) -> Report:
         self._status = report.status or self._status
-        if report.log and self._log:
-            with contextlib.suppress(OSError), open(self._log, "ab", opener=partial(os.open, mode=0o600)) as file:
+        if (report.log or report.log_is_whole) and self._log:
+            mode = "wb" if report.log_is_whole else "ab"
+            with contextlib.suppress(OSError), open(self._log, mode, opener=partial(os.open, mode=0o600)) as file:
                 file.write(report.log)
         return report
 
