@@ -9,6 +9,8 @@ _OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 _LONGEST_ERROR = 300
 # In characters: a part of a text is a quotation from this length on, and a whole text from the shorter one.
 _QUOTE, _SHORTEST_TEXT = 16, 4
+# In characters: a first chunk this long is seldom one token.
+_LONG_CHUNK = 12
 
 
 class Stream:
@@ -20,6 +22,7 @@ class Stream:
         self.finish_reason: str | None = None
         self.error: str | None = None
         self._unread = b""
+        self._first_chunk = 0
         self._usage: dict[str, int] | None = None
         self._running_usage: bytes | None = None
 
@@ -30,6 +33,13 @@ class Stream:
             with contextlib.suppress(ValueError, TypeError, AttributeError):
                 return _counts(json.loads(line[5:])) or self._usage
         return self._usage
+
+    @property
+    def was_held_back(self) -> bool:
+        """Whether many tokens came in the first chunk, which makes the first look late and the others quick."""
+        tokens = (self.usage or {}).get("completion_tokens", 0)
+        # Speculation also sends fewer chunks than tokens, but its first token comes alone.
+        return tokens - len(self.stamps) >= max(8, tokens / 4) and self._first_chunk >= _LONG_CHUNK
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -55,7 +65,10 @@ class Stream:
             finished = choice.get("finish_reason")
             self.finish_reason = finished or self.finish_reason
             # The role chunk is no output. An answer of special tokens alone has no text until it ends.
-            if self.stamps or finished or choice.get("text") or any(map((choice.get("delta") or {}).get, _OUTPUT)):
+            output = choice.get("text") or next(filter(None, map((choice.get("delta") or {}).get, _OUTPUT)), "")
+            if not self.stamps:
+                self._first_chunk = len(str(output))
+            if self.stamps or finished or output:
                 self.stamps.append(now)
         elif event.get("error") or event.get("object") == "error":
             self.error = f"error in the stream: {error_text(event)}"

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -26,7 +27,7 @@ _parse_url = cache(httpx2.URL)
 
 
 class Client(openai.AsyncOpenAI):
-    """Uses no proxy, follows no redirect, never retries, and has no limit on connections.
+    """Uses no proxy, follows no redirect, repeats no request that the server took, and has no limit on connections.
 
     It has no timeout either: a healthy burst can wait many minutes for a first token.
     """
@@ -52,6 +53,7 @@ class _Wire(httpx2.AsyncClient):
         super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
         trace = aiohttp.TraceConfig()
         trace.on_request_chunk_sent.append(_note_departure)
+        trace.on_connection_reuseconn.append(_note_reuse)
         tls = httpx2.create_ssl_context() if url.lower().startswith("https") else True
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=tls),
@@ -64,18 +66,29 @@ class _Wire(httpx2.AsyncClient):
         return httpx2.Request(method, _parse_url(url), headers=parts["headers"], content=parts.get("content"))
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
-        answer = await self._session.request(
-            request.method,
-            str(request.url),
-            headers=request.headers.multi_items(),
-            data=request.content or None,
-            allow_redirects=False,
-        )
+        answer = await self._ask(request)
         extensions = {"reader": answer.content}
         response = httpx2.Response(answer.status, stream=_Body(answer), request=request, extensions=extensions)
         if not stream:
             await response.aread()
         return response
+
+    async def _ask(self, request: httpx2.Request) -> aiohttp.ClientResponse:
+        """A server may close a kept-alive connection just as a request leaves, which then goes by another."""
+        while True:
+            connection = SimpleNamespace(reused=False)
+            try:
+                return await self._session.request(
+                    request.method,
+                    str(request.url),
+                    headers=request.headers.multi_items(),
+                    data=request.content or None,
+                    allow_redirects=False,
+                    trace_request_ctx=connection,
+                )
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+                if not connection.reused:
+                    raise
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -96,3 +109,7 @@ class _Body(httpx2.AsyncByteStream):
 
 async def _note_departure(*_: object) -> None:
     departures.get([]).append(time.perf_counter())
+
+
+async def _note_reuse(_: object, trace: SimpleNamespace, __: object) -> None:
+    trace.trace_request_ctx.reused = True
