@@ -108,6 +108,7 @@ class Replay:
         stamps = [stamps for _, stamps in results]
         steady = steady_rate(timings, stamps, int(self._load.level)) if whole else None
         metrics = summarise(timings, steady=steady, scheduled=not closed, peak_in_flight=self._peak, cpu_s=self._cpu_s)
+        metrics = replace(metrics, buffered=sum(each.stream.was_held_back for each in sent.values()))
         if self._load.of_sessions:
             visits = ([ended[at][0] if at in ended else None for at in visit] for visit in visits_of(self._calls))
             metrics = replace(metrics, sessions=session_times(visits))

@@ -85,6 +85,8 @@ class Metrics:
     """The share of one core that the client used."""
     client_limited: bool
     sessions: SessionTimes | None = None
+    buffered: int = 0
+    """The answers whose first tokens were held back, and came in one chunk."""
 
 
 def values_of(timings: Sequence[Timing], measure: Measure) -> list[float]:

@@ -108,6 +108,11 @@ def run_pass(
             f"{format_duration(metrics.send_lag_p99)}), so the server may be faster than this. "
             "Give the client a core of its own, or lower the load."
         )
+    if metrics.buffered:
+        problems.append(
+            f"{count(metrics.buffered, 'answer')} came in far fewer chunks than tokens, so the first-token time is too "
+            "long and the time per token too short. A proxy or a tool-call parser may hold tokens back: go by e2e."
+        )
     if metrics.kept_up is False:
         problems.append("The server fell behind the arrivals, so its latency grows with the length of the pass.")
     return result, watch.use(), problems

@@ -71,6 +71,7 @@ def marks(measurement: Measurement) -> list[str]:
 def result_marks(result: Result) -> list[str]:
     found = {
         "client-limited": result.metrics.client_limited,
+        "buffered": result.metrics.buffered,
         "fell behind": result.metrics.kept_up is False,
         "throttled": result.gpu and result.gpu.throttled,
         "GPU shared": result.gpu and result.gpu.shared,
