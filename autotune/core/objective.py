@@ -101,7 +101,10 @@ class Objective:
     def changed(self, goal: str | None, latency: str | None, slo: str | Sequence[str] | None) -> Self:
         if goal and goal not in get_args(Goal):
             raise InputError(f"--goal cannot be {goal!r}.", "Use throughput, latency, knee or capacity.")
-        if not isinstance(slo, str | Sequence | None):
+        if not isinstance(latency, str | None):
+            raise InputError(f"--latency names no latency: {latency!r}.", "Write it as text, like 'e2e.p95'.")
+        limits = slo if isinstance(slo, Sequence) else [slo]
+        if slo is not None and not all(isinstance(each, str) for each in limits):
             raise InputError(f"--slo {slo!r} is not a limit.", "Write it as text, like 'ttft.p95<=2s'.")
         slos = [Slo.parse(text) for text in ([slo] if isinstance(slo, str) else slo or ())]
         changed = replace(

@@ -1,6 +1,7 @@
 """What the user asks of a study, from the command line, a study file or Python."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -19,6 +20,7 @@ from autotune.workload import ReadOptions
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 STUDY_FILE = "autotune.toml"
+_MAY_BE_SECRET = ("command", "model", "env", "db", "tune", "quality_check", "ray")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,11 @@ class Options:
     ray: str | None = None
     retry: bool | None = None
 
+    def __repr__(self) -> str:
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        shown = (f"{name}={'...' if name in _MAY_BE_SECRET else repr(value)}" for name, value in given.items())
+        return f"Options({', '.join(shown)})"
+
 
 _OPTIONS = TypeAdapter(Options)
 _TYPES = {field.name: field.type for field in fields(Options)}
@@ -115,7 +122,7 @@ def _read_study_file(path: Path) -> Options:
         )
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
         written = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read the study file {path}: {error.strerror}.", "Check --config.") from None
@@ -123,6 +130,10 @@ def _read_study_file(path: Path) -> Options:
         raise InputError(f"The study file {path} is not UTF-8.", "Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"The study file {path} is not valid TOML: {error}.", "Correct that line.") from None
+    except RecursionError:
+        raise InputError(f"The study file {path} nests its values too deeply.", "Close its lists and tables.") from None
+    except ValueError:
+        raise InputError(f"The study file {path} has a number that is too long.", "Correct that number.") from None
 
     def where(key: str) -> str:
         found = re.search(rf"^[ \t\[]*{re.escape(key).replace('_', '[-_]')}\b", text, re.MULTILINE | re.IGNORECASE)
