@@ -172,6 +172,11 @@ class ServeCommand:
         """The variables that hold no secret."""
         return {name: value for name, value in self.env.items() if not self.secret_in(value)}
 
+    @property
+    def needed(self) -> list[str]:
+        """The variables that must be set to start it."""
+        return list(dict.fromkeys(filter(None, map(self.secret_in, [*self.env.values(), *self.argv]))))
+
     def secret_in(self, word: str) -> str | None:
         """The name of the variable that this word stands for, if it does."""
         return next((name for name in self.secrets if word == f"${{{name}}}"), None)

@@ -12,7 +12,8 @@ import yaml
 from dotenv import dotenv_values
 
 from autotune.engine.config_file import read_yaml
-from autotune.engine.secrets import REFERENCE, is_secret
+from autotune.engine.credentials import is_secret
+from autotune.engine.secrets import REFERENCE
 from autotune.engine.shell import VARIABLE, value_of
 from autotune.errors import InputError
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shlex
 import shutil
 import signal
@@ -16,11 +15,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from secrets import token_hex
 
 from autotune.engine.command import Container, Flag, ServeCommand
 from autotune.engine.container import as_ours, container_name, removal
 from autotune.engine.flags import Catalogue, parse_help
-from autotune.engine.secrets import Scrubber
+from autotune.engine.secrets import Scrubber, Secrets, revealed_env
 from autotune.errors import InputError
 
 # Importing vLLM takes 12 s on two cores, and minutes from a cold network disk.
@@ -88,10 +88,18 @@ def tool_path(executable: str) -> dict[str, str]:
     return {"PATH": os.pathsep.join([str(folder), *os.get_exec_path()])}
 
 
-def inspect_installation(command: ServeCommand, tell: Callable[[str], None] = lambda _: None) -> Installation:
-    if command.container:
-        return _inspect_image(command, tell)
-    executable, env = find_executable(command.executable), command.plain_env
+def inspect_installation(
+    command: ServeCommand, tell: Callable[[str], None] = lambda _: None, secrets: Secrets | None = None
+) -> Installation:
+    env = revealed_env(command, secrets or {})
+    try:
+        return _inspect_image(command, env, tell) if command.container else _inspect_program(command, env, tell)
+    except InputError as error:
+        raise InputError(Scrubber((secrets or {}).values())(error.message), error.remedy) from None
+
+
+def _inspect_program(command: ServeCommand, env: Mapping[str, str], tell: Callable[[str], None]) -> Installation:
+    executable = find_executable(command.executable)
     path = Path(shutil.which(executable) or executable).resolve()
     record = _package_record(path)
     # A wrapper can stay the same while the engine behind it changes, so it is asked every time.
@@ -107,7 +115,7 @@ def inspect_installation(command: ServeCommand, tell: Callable[[str], None] = la
     return Installation(executable, version, flags, record is not None, _variables(record))
 
 
-def _inspect_image(command: ServeCommand, tell: Callable[[str], None]) -> Installation:
+def _inspect_image(command: ServeCommand, hidden: Mapping[str, str], tell: Callable[[str], None]) -> Installation:
     client, container = command.executable, command.container
     assert container
     if not shutil.which(client):
@@ -130,11 +138,11 @@ def _inspect_image(command: ServeCommand, tell: Callable[[str], None]) -> Instal
         ) from None
 
     def run(inside: Container, *arguments: str) -> str:
-        name = container_name(secrets.token_hex(8))
+        name = container_name(token_hex(8))
         options = tuple(each for each in inside.options if not any(map(command.secret_in, each.values)))
-        probe = as_ours(replace(command, env=command.plain_env, container=replace(inside, options=options)), name)
+        probe = as_ours(replace(command, container=replace(inside, options=options)), name)
         try:
-            return _ask([*chain(*probe.run_phrases), inside.image, *arguments], {})
+            return _ask([*chain(*probe.run_phrases), inside.image, *arguments], hidden)
         finally:
             for words in removal(client, name):
                 _ask(words, {})
@@ -166,7 +174,7 @@ def _flag_lines(text: str, asked: str, remedy: str) -> str:
 
 def _last_words(text: str) -> str:
     lines = [line for line in text.splitlines() if line.strip("[] ") and not line.startswith(("Run '", "See '"))]
-    return Scrubber(())(lines[-1])[:300] if lines else "nothing"
+    return lines[-1][:1000] if lines else "nothing"
 
 
 def _remembered(identity: object, learn: Callable[[], str]) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 from autotune.engine.command import Container, Flag, ServeCommand
 from autotune.engine.compose import is_compose, service_as_run
 from autotune.engine.config_file import expand_config
+from autotune.engine.credentials import is_secret
 from autotune.engine.docker import is_client, parse_run
-from autotune.engine.secrets import is_secret
 from autotune.engine.shell import ASSIGNMENT, own_variables, split_words
 from autotune.engine.spelling import ALIASES, flag_name, in_full
 from autotune.errors import InputError

@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from autotune.engine.secrets import REFERENCE, is_secret
+from autotune.engine.credentials import is_secret
+from autotune.engine.secrets import REFERENCE
 from autotune.errors import InputError
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")

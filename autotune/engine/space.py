@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.engine.command import UNSET, Flag, Settings, Value, is_variable, parse_value, same, to_number
 from autotune.engine.flags import Catalogue, problem_with
+from autotune.engine.harmless import is_harmless_choice
 from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.rules import UNTUNABLE
-from autotune.engine.secrets import is_secret
 from autotune.engine.spelling import flag_name
 from autotune.errors import InputError
 
@@ -33,8 +33,11 @@ def parse_space(tune: Mapping[str, str | Sequence[Value]] | Sequence[str], catal
         if name in space:
             raise InputError(f"--tune names {name} twice.", "List all its values at once.")
         values = _values(given, name) if isinstance(given, str) else list(given)
-        if any(is_secret(name, str(value)) for value in values):
-            raise InputError(f"--tune {name} holds a secret, which would be stored.", "Set it in the baseline.")
+        if not all(is_harmless_choice(name, str(value)) for value in values):
+            raise InputError(
+                f"--tune {name} may hold a secret, which would be stored.",
+                "Tune numbers, switches or plain words, and set any other value in the baseline.",
+            )
         if "." in name:
             values = [json.dumps(value) if isinstance(value, bool) else value for value in values]
         if is_variable(name):
@@ -64,7 +67,7 @@ def _values(text: str, name: str) -> list[Value]:
         else:
             parts[-1] += character
     if not all(part.strip() for part in parts):
-        raise InputError(f"--tune {name}={text} has an empty value.", _EXAMPLE)
+        raise InputError(f"--tune {name} has an empty value.", _EXAMPLE)
     switches = {"true": True, "false": False}
     return [switches.get(part.strip().lower(), parse_value(part.strip())) for part in parts]
 

@@ -13,6 +13,7 @@ from autotune.engine.command import Flag, ServeCommand
 from autotune.engine.logs import start_up_part
 from autotune.engine.secrets import Scrubber
 from autotune.errors import AutotuneError, InputError
+from autotune.files import write_whole
 from autotune.store.location import open_database
 from autotune.store.store import Store, find_study
 from autotune.tuner.diagnosis import Diagnosis
@@ -29,7 +30,7 @@ def write(path: Path, found: Diagnosis, db: str) -> None:
     try:
         if path.is_file() and path.stat().st_size and not path.read_bytes().startswith(_TITLE.encode()):
             raise InputError(f"{path} exists and is no bug report, so it is left alone.", "Choose another file.")
-        path.write_text(_scrubber(found.command, *found.secrets.values())(text), errors="backslashreplace")
+        write_whole(path, _scrubber(found.command, *found.secrets.values())(text).encode(errors="backslashreplace"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.", "Choose another file.") from None
 
@@ -75,7 +76,7 @@ def _latest_study(db: str) -> Iterator[str]:
 
 def _log(store: Store, launch: LaunchRecord) -> Iterator[str]:
     with contextlib.suppress(OSError):
-        start_up = start_up_part(store.log_path(launch.number).read_text(errors="replace"), bool(launch.start_s))
+        start_up = start_up_part(store.read_log(store.log_path(launch.number)), bool(launch.start_s))
         yield from ("", f"The start-up of launch {launch.number}:")
         yield from (line[:500] for line in _scrubber(launch.command)(start_up).splitlines()[-_LOG_LINES:])
 

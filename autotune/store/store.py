@@ -17,10 +17,12 @@ from autotune.core.spec import Spec
 from autotune.core.study import Activity, Entry, Study
 from autotune.core.work import Work
 from autotune.errors import InputError
+from autotune.files import write_whole
 from autotune.replay.metrics import Timing
 from autotune.store import format1, lock, tables
 from autotune.store.database import Database
 from autotune.store.format import FORMAT, Json, Rows, decode, encode, format_of
+from autotune.store.scrubbing import Scrubbing
 from autotune.store.timings import StoredTimings, TimingReader
 from autotune.verdict.front import front
 
@@ -29,8 +31,15 @@ _READ_AT_ONCE = 200
 
 def study_specs(database: Database) -> dict[str, Spec]:
     """By name, the latest last."""
-    specs = _raw_specs(database).items()
-    return {name: decode(Spec, format1.upgraded_spec(each) if format_of(each) == 1 else each) for name, each in specs}
+    specs = {name: _scrubbed_spec(each) for name, each in _raw_specs(database).items()}
+    return {
+        name: decode(Spec, format1.upgraded_spec(each) if format_of(each) == 1 else each)
+        for name, each in specs.items()
+    }
+
+
+def _scrubbed_spec(spec: Json) -> Json:
+    return Scrubbing(spec).spec(spec)
 
 
 def _raw_specs(database: Database) -> dict[str, Json]:
@@ -67,6 +76,15 @@ class Store:
 
     def log_path(self, launch: int) -> Path:
         return self.file(f"launch-{launch}.log")
+
+    def logs(self) -> list[Path]:
+        return sorted(self.database.files.glob(self.file("*.log").name))
+
+    def read_log(self, path: Path) -> str:
+        return self.scrubbing().text(path.read_text(errors="replace"))
+
+    def scrubbing(self) -> Scrubbing:
+        return Scrubbing(_raw_specs(self.database)[self.name])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -119,7 +137,9 @@ class Store:
             stored = Rows(
                 own.spec, own.setup, launches, trials, checks, [] if is_old else records(tables.confirmations)
             )
-        rows, reader = format1.upgraded(stored) if is_old else stored, TimingReader(self.database, own.id)
+        scrubbing = Scrubbing(own.spec)
+        stored, reader = scrubbing.rows(stored), TimingReader(self.database, own.id, scrubbing.text)
+        rows = format1.upgraded(stored) if is_old else stored
         if small := len(rows.trials) <= _READ_AT_ONCE:
             reader.read_all()
 
@@ -136,15 +156,22 @@ class Store:
             tuple(map(measurement, rows.trials)),
             tuple(map(measurement, rows.checks)),
             tuple(decode(Confirmation, row) for row in rows.confirmations),
-            own.activity,
+            own.activity and scrubbing.text(own.activity),
         )
         return format1.with_verdicts(study, stored) if is_old else study.restated()
 
     def upgrade(self) -> Study:
-        """Loads the study, and rewrites it in today's format if it has an older one: all of it, or none."""
-        study = self.load()
-        if format_of(_raw_specs(self.database)[self.name]) < FORMAT:
+        """Loads the study, and rewrites it in today's format and without secrets: all of it, or none."""
+        study, scrubbing = self.load(), self.scrubbing()
+        if scrubbing.is_needed:
+            # The logs come first, since only the old rows say what to look for.
+            with self.database.explained():
+                for log in self.logs():
+                    write_whole(log, self.read_log(log).encode())
+        if scrubbing.is_needed or format_of(_raw_specs(self.database)[self.name]) < FORMAT:
             with self.database.writing() as connection:
+                self._scrub_errors(connection, scrubbing)
+                self._put(connection, Activity(study.activity))
                 for entry in filter(None, (study.spec, study.work, *study.launches, *study.confirmations)):
                     self._put(connection, entry)
                 for each in (*study.trials, *study.checks):
@@ -152,6 +179,11 @@ class Store:
                     own = table.update().where(self._rows_of(table), table.c.number == each.number)
                     connection.execute(own.values(record=encode(_timed(each, ()))))
         return study
+
+    def _scrub_errors(self, connection: sa.Connection, scrubbing: Scrubbing) -> None:
+        error, own = tables.requests.c.error, self._rows_of(tables.requests)
+        for text in connection.scalars(sa.select(error).where(own, error.is_not(None)).distinct()).all():
+            connection.execute(tables.requests.update().where(own, error == text).values(error=scrubbing.text(text)))
 
     def append(self, study: Study, entries: Sequence[Entry]) -> Study:
         """Writes all of the entries, or none."""

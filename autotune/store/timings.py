@@ -1,8 +1,8 @@
 """Request timings, read only when they are used: a large study has millions, and most views need few."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,8 +19,8 @@ _SINGLE_READS = 64
 
 
 class TimingReader:
-    def __init__(self, database: Database, study: int) -> None:
-        self._database, self._study = database, study
+    def __init__(self, database: Database, study: int, scrub: Callable[[str], str]) -> None:
+        self._database, self._study, self._scrub = database, study, scrub
         self._read: dict[Owner, list[Timing]] = {}
         self._whole = False
 
@@ -41,7 +41,10 @@ class TimingReader:
         found: dict[Owner, list[Timing]] = defaultdict(list)
         with self._database.reading() as connection:
             for owner, number, *values in connection.execute(query).all():
-                found[owner, number].append(Timing(*values))
+                timing = Timing(*values)
+                found[owner, number].append(
+                    replace(timing, error=self._scrub(timing.error)) if timing.error else timing
+                )
         return found
 
 

@@ -11,6 +11,7 @@ from autotune.engine.installation import carried_variables
 from autotune.engine.memory import COMPILERS
 from autotune.engine.parse import parse_command
 from autotune.engine.secrets import Secrets, hide_secrets
+from autotune.engine.space import parse_space
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
 from autotune.tuner.options import Options, model_beside
@@ -60,7 +61,7 @@ def read_given(options: Options, study_file: Path | None, named_model: str | Non
     command = replace(written, env=carried | written.env)
     if options.gpus is not None:
         written, command = (on_devices(each, ",".join(gpu_list(options))) for each in (written, command))
-    command, secrets = hide_secrets(command)
+    command, secrets = hide_secrets(command, parse_space(options.tune or (), None))
     return Given(replace(command, env={name: command.env[name] for name in written.env}), command, secrets, warnings)
 
 

@@ -83,7 +83,7 @@ def _installation(
     command: ServeCommand, options: Options, found: Diagnosis, tell: Callable[[str], None], *, here: bool
 ) -> Installation | None:
     try:
-        installation = inspect_installation(command, tell)
+        installation = inspect_installation(command, tell, found.secrets)
     except InputError as error:
         if options.vllm:
             raise

@@ -16,6 +16,7 @@ def resumed_spec(study: Study, spec: Spec, retry: bool) -> Spec:
     return replace(
         spec,
         baseline=replace(stored.baseline, executable=spec.baseline.executable),
+        fingerprints=spec.fingerprints | stored.fingerprints,
         changes=stored.changes,
         live_set_aside=stored.live_set_aside,
         estimator=stored.estimator,

@@ -42,7 +42,7 @@ def pasted(project, *options, image=("serves",)):
 @pytest.mark.parametrize("image", [("serves",), ("plain", "vllm", "serve")])
 def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, image):
     project.env["VLLM_ON_THE_HOST"] = "1"
-    options = ("-dit", "--name", "mine", "-p", "8000:8000", "-e", f"VLLM_API_KEY={KEY}")
+    options = ("-dit", "--name", "mine", "-p", "8000:8000", "-e", f"VLLM_API_KEY={KEY}", "-e", f"MINE=a{KEY}")
     done = project.run(*STUDY, "--tune", "max-num-seqs=1,2", *pasted(project, *options, image=image))
     study = project.show()
     assert [trial["mode"] for trial in study["trials"]] == ["launched", "live", "live"]
@@ -55,16 +55,16 @@ def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, i
     assert any(volume.startswith("autotune-cache-") for volume in trial.volume)
     assert "PYTHONPATH=/opt/own:/autotune" in trial.env
     env = project.events("launch")[0]["env"]
-    assert (env["VLLM_API_KEY"], env.get("VLLM_ON_THE_HOST")) == (KEY, None)
+    assert (env["VLLM_API_KEY"], env["MINE"], env.get("VLLM_ON_THE_HOST")) == (KEY, f"a{KEY}", None)
     assert KEY not in f"{docker.calls}{done.stdout}{study}"
     assert KEY.encode() not in (project.folder / "autotune.db").read_bytes()
 
     shell = project.run("export", "--trial", 2).stdout
-    assert shell.startswith('VLLM_API_KEY="${VLLM_API_KEY:?}" docker run -v ')
+    assert shell.startswith('VLLM_API_KEY="${VLLM_API_KEY:?}" MINE="${MINE:?}" docker run -v ')
     assert "--name mine -p 8000:8000 -e VLLM_API_KEY" in shell
     assert f" {' '.join(image)} /model " in shell
     assert "autotune" not in shell.replace(str(project.folder), "")
-    with serving(shell, project.folder / "log", env=project.env | {"VLLM_API_KEY": KEY}):
+    with serving(shell, project.folder / "log", env=project.env | {"VLLM_API_KEY": KEY, "MINE": KEY}):
         assert list(docker.running) == ["mine"]
 
 

@@ -5,7 +5,9 @@ from inprocess import invoke, show, study
 
 from autotune.engine.parse import parse_command
 from autotune.engine.secrets import Scrubber, complete_secrets, hide_secrets, hub_token, reveal
+from autotune.engine.space import parse_space
 from autotune.errors import InputError
+from autotune.tuner.options import Options
 
 KEY = "sesame-4f9a1c77"
 TOKEN = "hf_" + "Zq7" * 11
@@ -26,6 +28,19 @@ TOKEN = "hf_" + "Zq7" * 11
         f"vllm serve m --kv-transfer-config.extra.password {KEY}",
         f"""vllm serve m --kv-transfer-config '{{"extra": {{"api_key": "{KEY}"}}}}'""",
         f"MINE={TOKEN} vllm serve m",
+        f"ANYTHING={KEY} VLLM_PLUGIN_LICENCE={KEY} NCCL_HANDSHAKE={KEY} vllm serve m",
+        f"WEBHOOK=https://hooks.invalid/{KEY} HF_ENDPOINT=https://hub.invalid/{KEY} vllm serve m",
+        f"HF_HOME=s3://{KEY}@bucket VLLM_ATTENTION_BACKEND='FLASH;password={KEY}' vllm serve m",
+        f"vllm serve m --otlp-traces-endpoint https://{KEY}@traces.invalid",
+        f"vllm serve m --lora-modules 'a=https://store.invalid/a?x={KEY}'",
+        f"PROMPT='$literal' MINE={KEY} vllm serve m",
+        f"HTTP_PROXY=proxy.invalid:3128:ann:{KEY} vllm serve m",
+        f"""vllm serve m --hf-overrides '{{"licence": "{KEY}"}}'""",
+        f"vllm serve m --plugin-auth {KEY}",
+        f"vllm serve m --kv-transfer-config.extra.clientSecret {KEY}",
+        f"vllm serve m --model-loader-extra-config.login {KEY}",
+        f"""vllm serve m --hf-overrides '{{"accessToken": "{KEY}"}}'""",
+        f"""vllm serve m --additional-config '{{"headers": [{{"X-Team": "{KEY}"}}]}}'""",
     ],
 )
 def test_a_secret_becomes_a_variable_and_returns_only_for_the_launch(text):
@@ -44,6 +59,38 @@ def test_what_only_looks_like_a_secret_stays():
         """--hf-token --hf-overrides '{"eos_token": "</s>", "experts_per_token": "8"}'"""
     )[0]
     assert hide_secrets(written) == (written, {})
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "VLLM_ATTENTION_BACKEND=FLASH_ATTN VLLM_WORKER_MULTIPROC_METHOD=spawn VLLM_CPU_OMP_THREADS_BIND='0-3|4-7'",
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True TORCH_CUDA_ARCH_LIST='9.0;12.1a' NCCL_BUFFSIZE=8388608",
+        "NCCL_SOCKET_IFNAME=^lo,docker0 NCCL_IB_HCA==mlx5_0:1 VLLM_HOST_IP=10.0.0.7 CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES=GPU-8f2c11aa-0b1c,GPU-77aa HF_HOME=/data/hf LD_PRELOAD=libtcmalloc.so.4",
+        "HF_ENDPOINT=https://hub.invalid https_proxy=http://proxy.invalid:3128 NO_PROXY=localhost,.corp",
+        "PATH='/bin:/mnt/c/Program Files (x86)' MINE=1 WORKERS=16 QUIET=true EMPTY= VLLM_USE_FUSION_PASS=1",
+        """--speculative-config '{"method": "eagle3", "model": "org/Draft-1B", "num_speculative_tokens": 3}'""",
+        """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_size": "1e9"}'""",
+        """-cc '{"cudagraph_mode": "FULL", "custom_ops": ["+rms_norm"], "pass_config": {"fuse_pass": true}}'""",
+        """--hf-overrides '{"architectures": ["LlamaForCausalLM"], "rope_scaling": {"rope_type": "yarn"}}'""",
+        "--otlp-traces-endpoint grpc://traces.invalid:4317 --ssl-keyfile /etc/k.pem --tokenizer-mode mistral",
+    ],
+)
+def test_what_is_known_to_be_harmless_stays(words):
+    written = parse_command(f"vllm serve m {words}" if words.startswith("-") else f"{words} vllm serve m")[0]
+    assert hide_secrets(written) == (written, {})
+
+
+def test_a_tuned_word_is_shown_in_the_baseline_too():
+    written = parse_command("MY_KERNEL=fast vllm serve m")[0]
+    assert hide_secrets(written)[1] == {"MY_KERNEL": "fast"}
+    assert hide_secrets(written, parse_space(["MY_KERNEL=fast,slow"], None)) == (written, {})
+
+
+def test_options_print_no_secret():
+    options = Options(command=f"vllm serve m --api-key {KEY}", env={"A": KEY}, db=f"postgresql://a:{KEY}@h/d", trials=3)
+    assert repr(options) == "Options(command=..., env=..., db=..., trials=3)"
 
 
 def test_an_exported_secret_is_recognised_wherever_the_shell_put_it(monkeypatch):
@@ -111,6 +158,10 @@ def test_a_secret_in_the_engines_error_is_scrubbed(project):
         ((), ["--api-key", f"-{KEY}"]),
         ((), [f"--api-key=-{KEY}"]),
         (("--tune", f"api-key={KEY},b"), []),
+        (("--tune", f"REDIS_PASS={KEY},b"), []),
+        (("--tune", f"STORE=redis://{KEY}@cache,b"), []),
+        (("--tune", f"STORE={KEY},"), []),
+        (("--tune", f"STORE={KEY},b"), []),
     ],
 )
 def test_a_refusal_does_not_quote_the_secret(project, options, serve):

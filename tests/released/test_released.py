@@ -134,6 +134,20 @@ def test_a_study_resumes(released, db, name):
         assert (shown["verdict"]["settings"], shown["verdict"]["confirmed"]) == ({"max-num-seqs": 8}, True)
 
 
+def test_a_secret_that_the_release_stored_is_hidden_and_its_study_resumes(released):
+    path, secret = released.folder / "autotune.db", '"REDIS_PASS": "SEKRETpass"'
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        for table, column in {"studies": "spec", "launches": "record", "trials": "record", "checks": "record"}.items():
+            for old, new in (('"env": {"', f'"env": {{{secret}, "'), ('"env": {}', f'"env": {{{secret}}}')):
+                connection.execute(f"update autotune_{table} set {column} = replace({column}, ?, ?)", (old, new))
+    exported = invoke(released, "export", "--name", "confirmed").stdout
+    assert exported.startswith('REDIS_PASS="${REDIS_PASS:?}" ')
+    arguments = STUDIES["confirmed"]["arguments"].replace("-- vllm", "-- REDIS_PASS=SEKRETpass vllm").split()
+    assert "Resuming" in invoke(released, "study", "--name", "confirmed", *arguments).stdout
+    assert not released.events("launch")
+    assert invoke(released, "export", "--name", "confirmed").stdout == exported
+
+
 def migrate_until(path, statements):
     """Dies at that many statements, as under `kill -9`."""
 

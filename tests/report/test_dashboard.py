@@ -48,6 +48,12 @@ def test_it_refuses_pages_of_other_sites(address):
         DIRECT.open(request)
 
 
+@pytest.mark.parametrize("headers", [{"Host": "[bad"}, {"Origin": "http://[::1"}])
+def test_a_header_that_is_no_address_is_a_bad_request(address, headers):
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        DIRECT.open(urllib.request.Request(address, headers=headers))
+
+
 def test_in_a_browser(address, tmp_path):
     with browsing(tmp_path) as page:
         page.open(address)

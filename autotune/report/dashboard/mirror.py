@@ -44,6 +44,9 @@ class Mirror:
             else []
         )
         terms += ["the throughput of a long job"] if study.spec.estimator != "format 1" else []
+        # A copy that an earlier release made may show these values.
+        hidden = {name for each in study.trials for name in each.command.secrets} | {*study.spec.baseline.secrets}
+        terms += [f"without the values of {' '.join(sorted(hidden))}"] if hidden else []
         judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * study.spec.live_set_aside]))
         with quiet(), self._store.database.explained():
             copy, notes = self._open(), {}

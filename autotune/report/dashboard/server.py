@@ -1,6 +1,7 @@
 """Optuna's dashboard on loopback, with each trial's engine log."""
 
 import contextlib
+import io
 from collections.abc import Iterable
 from socketserver import ThreadingMixIn
 from typing import BinaryIO
@@ -24,12 +25,14 @@ class _Artifacts(FileSystemArtifactStore):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store.database.files)
-        self._files = store.database.files
+        self._database = store.database
 
     def open_reader(self, artifact_id: str) -> BinaryIO:
-        logs = (log for log in self._files.glob("*.log") if log_artifact_id(log) == artifact_id)
-        log = next(logs, None)
-        return log.open("rb") if log else super().open_reader(artifact_id)
+        for store in stores_in(self._database):
+            for log in store.logs():
+                if log_artifact_id(log) == artifact_id:
+                    return io.BytesIO(store.read_log(log).encode())
+        return super().open_reader(artifact_id)
 
     def remove(self, artifact_id: str) -> None:
         """Removes an upload. A log belongs to the study, and stays."""
@@ -61,7 +64,12 @@ def dashboard_server(store: Store, port: int) -> tuple[WSGIServer, str]:
     def local_only(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         # The dashboard can delete studies, so pages from other sites must not reach it through the browser.
         names = (f"//{environ.get('HTTP_HOST', 'localhost')}", environ.get("HTTP_ORIGIN", "//localhost"))
-        if all(urlsplit(name).hostname in _LOOPBACK for name in names):
+        try:
+            hosts = [urlsplit(name).hostname for name in names]
+        except ValueError:
+            start("400 Bad Request", [("Content-Type", "text/plain")])
+            return [b"The Host or Origin header is no address.\n"]
+        if all(host in _LOOPBACK for host in hosts):
             return app(environ, start)
         start("403 Forbidden", [("Content-Type", "text/plain")])
         return [b"The dashboard answers only at localhost.\n"]

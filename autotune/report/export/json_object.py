@@ -10,7 +10,7 @@ def render(chosen: Recommendation) -> str:
     content = {
         "command": command.argv,
         "env": command.outer_env,
-        "secrets": command.secrets,
+        "secrets": command.needed,
         "trial": chosen.trial,
         "confirmed": chosen.confirmed,
         "load": chosen.load,
