@@ -61,6 +61,8 @@ class Spec:
     max_tokens: int | None = None
     temperature: float | None = None
     seed: int = 0
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the hidden values that may be settings, by their variables."""
 
     # Settled when the study is created.
     baseline: ServeCommand
@@ -94,7 +96,8 @@ class Spec:
 
     def differences(self, other: "Spec") -> list[str]:
         mine, theirs = self._identity(), other._identity()
-        return [what for what in mine if mine[what] != theirs[what]]
+        changed = [name for name, each in self.fingerprints.items() if other.fingerprints.get(name, each) != each]
+        return [what for what in mine if mine[what] != theirs[what]] + [f"the value of {name}" for name in changed]
 
     def _identity(self) -> dict[str, object]:
         given, resolved = on_any_devices(self.given), self.baseline.container

@@ -118,6 +118,7 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "command": command.argv,
         "env": command.outer_env,
         "load": verdict.load,
+        "secrets": command.needed,
         "answer": verdict.answer,
         "keep_baseline": winner.baseline,
         "confirmed": verdict.confirmed,

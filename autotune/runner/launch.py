@@ -282,6 +282,8 @@ class Launch:
         if stalled:
             self._stalled()
         done = replay.result()
+        timings = (replace(each, error=self._scrub(each.error)) if each.error else each for each in done.timings)
+        done = replace(done, timings=tuple(timings))
         outcome = conclude(done, replay.faults, calls, load, stopped)
         if replay.faults:
             self._require_health()

@@ -10,6 +10,7 @@ from autotune.engine.devices import visible_devices
 from autotune.engine.flags import problems_in
 from autotune.engine.installation import Installation, inspect_installation, tool_path
 from autotune.engine.model import read_model
+from autotune.engine.secrets import Secrets, hub_token
 from autotune.engine.shape import ModelShape
 from autotune.engine.spelling import spelt_out
 from autotune.errors import InputError
@@ -38,12 +39,12 @@ class Survey:
 
 def survey(
     command: ServeCommand,
-    token: str | None,
+    secrets: Secrets,
     unified: bool | None,
     devices: str | None = None,
     tell: Callable[[str], None] | None = None,
 ) -> Survey:
-    installation = inspect_installation(command, tell or (lambda _: None))
+    installation = inspect_installation(command, tell or (lambda _: None), secrets)
     command = replace(command, executable=installation.executable, container=installation.container)
     command = spelt_out(command, installation.flags)
     for problem in problems_in(command, installation.flags):
@@ -52,7 +53,7 @@ def survey(
     if machine.gpus and "PATH" not in command.env and not command.container:
         command = command.with_env(tool_path(command.executable))
     try:
-        shape = read_model(command, token)
+        shape = read_model(command, hub_token(command, secrets))
         warnings = () if shape else (f"Cannot read the size of {command.model}, so only its memory cap is budgeted.",)
     except InputError as error:
         # A wrapper may start the engine where other files and models exist.

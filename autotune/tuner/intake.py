@@ -24,7 +24,7 @@ from autotune.engine.rules import (
     why_invalid,
     why_untunable,
 )
-from autotune.engine.secrets import Secrets, complete_secrets, hub_token
+from autotune.engine.secrets import Secrets, complete_secrets, fingerprints, hub_token
 from autotune.engine.shape import ModelShape
 from autotune.engine.space import Space, parse_space
 from autotune.engine.speculation import fakes_acceptance
@@ -114,7 +114,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
 
     placement = (RayPlacement if options.ray else Placement)(options, listener)
     stack.callback(placement.close)
-    placement.take(given.command, hub_token(given.command, secrets), _most_gpus(given.command, space))
+    placement.take(given.command, secrets, _most_gpus(given.command, space))
     found = placement.found
     command, installation, machine, shape = found.command, found.installation, found.machine, found.shape
     _check_space(parse_space(options.tune or (), installation.flags), command, installation, options, listener)
@@ -155,6 +155,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         max_tokens=options.max_tokens,
         temperature=options.temperature,
         seed=options.seed or 0,
+        fingerprints=fingerprints(secrets),
         baseline=command,
         folder=str(Path.cwd()),
         unified=machine.unified,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from autotune.engine.command import ServeCommand
 from autotune.engine.devices import on_devices, visible_devices
+from autotune.engine.secrets import Secrets
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.gpu import read_gpus
 from autotune.guard.machine import Machine, this_machine
@@ -34,12 +35,12 @@ class Placement:
         self._options, self._listener = options, listener
         self.workers: list[Worker] = []
 
-    def take(self, command: ServeCommand, token: str | None, gpus_each: int) -> None:
+    def take(self, command: ServeCommand, secrets: Secrets, gpus_each: int) -> None:
         """`gpus_each` is the most that a launch needs."""
         parallel, unified = self._options.parallel or 1, self._options.unified_memory
         groups = _groups(command, parallel, gpus_each) if parallel > 1 else []
         command = on_devices(command, groups[0]) if groups else command
-        self.found = found = survey(command, token, unified, tell=self._listener.note)
+        self.found = found = survey(command, secrets, unified, tell=self._listener.note)
         if (groups or self._options.gpus is not None) and not found.machine.gpus:
             self._listener.warn("NVML cannot confirm the GPUs, so the list is trusted, and they are not watched.")
         machines = [this_machine(found.installation.version, group, unified) for group in groups] or [found.machine]
@@ -80,13 +81,13 @@ class Placement:
 class RayPlacement(Placement):
     remote = True
 
-    def take(self, command: ServeCommand, token: str | None, gpus_each: int) -> None:
+    def take(self, command: ServeCommand, secrets: Secrets, gpus_each: int) -> None:
         from autotune.runner.workers.cluster import Cluster
 
         if self._options.gpus is not None:
             raise InputError("--gpus and --ray both choose the GPUs.", "Leave out --gpus: Ray assigns free ones.")
         self._cluster = Cluster(str(self._options.ray), gpus_each)
-        self._command, self._token = command, token
+        self._command, self._secrets = command, secrets
         self._listener.note("Looking at the engine on each node with room for a launch.")
         offers, problems = self._offers()
         if not offers:
@@ -121,7 +122,7 @@ class RayPlacement(Placement):
         problems: list[AutotuneError] = [InputError(text, "Install this autotune on every node.") for text in said]
         offers = {}
         pool = ThreadPoolExecutor(len(workers) or 1)
-        job = partial(survey, self._command, self._token, self._options.unified_memory)
+        job = partial(survey, self._command, self._secrets, self._options.unified_memory)
         asked = [pool.submit(lambda worker: worker.run(job, worker.devices), worker) for worker in workers]
         pool.shutdown(wait=False)
         for worker, answer in zip(workers, asked, strict=True):

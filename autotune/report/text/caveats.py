@@ -23,6 +23,7 @@ SALT_WARNING = (
 )
 _MARKS = {
     "client-limited": "The client was the bottleneck in this measurement, so the server may be faster.",
+    "buffered": "The server held tokens back, so first-token times are too long and times per token too short.",
     "fell behind": "Even these settings fall behind the arrivals, so latency grows for as long as they last.",
     "throttled": "A GPU was throttled during this measurement.",
     "GPU shared": "Another process used the GPU during this measurement.",
@@ -71,6 +72,8 @@ def about_flags(study: Study, trial: Measurement) -> list[str]:
             f"{cause}, and a drafter fares differently on such text, which often flatters speculation. "
             "Measure it on real prompts, with answers of their own length."
         )
+    if needed := trial.command.needed:
+        found.append(f"Set {', '.join(needed)} before you start it: autotune stores no value that may be secret.")
     return found + [f"With these flags vLLM warns: {text}" for text in _new_warnings(study, trial.command)]
 
 
