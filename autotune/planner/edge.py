@@ -2,12 +2,13 @@
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.verdict.edge import CLOSE, searched_edge, tested_edge
+from autotune.verdict.edge import holds, searched_edge, tested_edge
 from autotune.verdict.exclusions import ruled_out
 from autotune.verdict.standing import baseline_point
 
 # Where nobody asked for the edge, its tests may take this share of the study's time.
 _UNASKED_SHARE = 0.2
+_FAR = 1.2
 
 
 def next_test(study: Study, winner: Measurement) -> tuple[Measurement, float] | None:
@@ -20,9 +21,10 @@ def next_test(study: Study, winner: Measurement) -> tuple[Measurement, float] | 
 
 
 def is_worth_testing(study: Study, seconds: float) -> bool:
-    tests = [check.observed for check in study.checks if check.purpose == "headroom" and check.observed]
-    spent_s = sum(each.metrics.duration_s for each in tests)
-    return study.spec.objective.wants_edge or not tests or spent_s + seconds < _UNASKED_SHARE * study.spent_s
+    tests = [check for check in study.checks if check.purpose == "headroom"]
+    spent_s = sum(each.observed.metrics.duration_s for each in tests if each.observed)
+    has_bound = any(holds(study, each) for each in tests)
+    return study.spec.objective.wants_edge or not has_bound or spent_s + seconds < _UNASKED_SHARE * study.spent_s
 
 
 def _next_load(study: Study, trial: Measurement) -> float | None:
@@ -31,15 +33,17 @@ def _next_load(study: Study, trial: Measurement) -> float | None:
     if not tested.tries:
         load: float | None = searched.held.load if searched.held else searched.missed
         if load and load <= lowest:
-            load = tested.between(lowest, searched.missed) if searched.missed else highest
-    elif not tested.missed and tested.held and searched.missed and searched.missed > CLOSE**4 * tested.held.load:
+            load = tested.between(lowest, searched.missed) if searched.missed else None
+    elif lowest and tested.missed and not tested.held:
+        # A lower bound comes first. Close to the rounds' own load it would say nothing new.
+        load = tested.between(max(lowest, tested.missed / 4), tested.missed) if tested.missed > _FAR * lowest else None
+    elif not tested.missed and tested.held and searched.missed and searched.missed > _FAR * tested.held.load:
         load = tested.between(tested.held.load, searched.missed)
-    elif (load := tested.next_load()) and load <= lowest and tested.missed:
-        load = tested.between(lowest, tested.missed)
+    else:
+        load = tested.next_load()
     if not load or any(each.load == min(load, highest) for each in tested.tries):
         return None
-    load = min(load, highest)
-    return load if lowest < load < float("inf") and not ruled_out(study, trial.command, load) else None
+    return None if ruled_out(study, trial.command, min(load, highest)) else min(load, highest)
 
 
 def _range(study: Study, trial: Measurement) -> tuple[float, float]:

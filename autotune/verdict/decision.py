@@ -187,7 +187,10 @@ class _Look:
     def _beats(self, ours: int, theirs: int, risk: float) -> bool:
         if self._seeks_capacity:
             # Relief at one limit is no gain if it breaks another by more.
-            return self._is_proven(ours, theirs, risk) and self._strain(ours) < max(1, self._strain(theirs))
+            is_roomier = self._gain(ours, theirs).ratio > _CLOSE_CALL and self._strain(ours) < max(
+                1, self._strain(theirs)
+            )
+            return is_roomier and self._is_proven(ours, theirs, risk)
         if self._misses(ours):
             return False
         # Lying on either side of a limit can be luck too.

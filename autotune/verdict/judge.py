@@ -11,7 +11,7 @@ from autotune.core.objective import Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.verdict.decision import holds_throughput
-from autotune.verdict.edge import Edge, searched_edge, tested_edge
+from autotune.verdict.edge import Edge, tested_edge
 from autotune.verdict.finalist import best_of, is_worth_rounds
 from autotune.verdict.front import lead
 from autotune.verdict.standing import baseline_point, contenders, has_answer, standing
@@ -134,5 +134,6 @@ def _so_far(study: Study) -> Verdict | None:
 
 
 def _untested_headroom(study: Study, winner: Measurement) -> float | None:
-    held = searched_edge(study, winner.command).held
-    return held.load if held and held.result.metrics.kept_up and study.spec.load_kind == "speed" else None
+    own = (trial for trial in study.by_command.get(winner.command.key, ()) if study.is_feasible(trial))
+    speeds = (trial.load for trial in own if trial.result.metrics.kept_up)
+    return max(speeds, default=None) if study.spec.load_kind == "speed" else None
