@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from autotune.workload import read_workload
+from autotune.workload import ReadOptions, read_workload
 
 MEMORY_LIMIT_MB = 300
 GROWTH_LIMIT = 1.5
@@ -62,13 +62,31 @@ def azure(rows: int) -> Iterator[str]:
         yield f"{moment:%Y-%m-%d %H:%M:%S.%f}0,{rng.randint(1, 4000)},{rng.randint(1, 600)}\r\n"
 
 
-KINDS: dict[str, Callable[[int], Iterator[str]]] = {kind.__name__: kind for kind in (plain, sharegpt, mooncake, azure)}
+def chats(rows: int) -> Iterator[str]:
+    """A recording of chats of four turns, a thousand at a time, which are linked by their prefixes."""
+    for row in range(rows):
+        chat, turn = row // 4000 * 1000 + row % 1000, row // 1000 % 4
+        texts = [f"Chat {chat}, message {i}. {FILLER[:40]}" for i in range(2 * turn + 1)]
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        call = {"recorded_at": 1.7e9 + row / 50, "url": "/v1/chat/completions", "duration_s": 2.5}
+        yield json.dumps({**call, "output_tokens": 20 + row % 200, "body": {"messages": messages}}) + "\n"
 
 
-def measure(path: Path) -> dict[str, float]:
+def ids(rows: int) -> Iterator[str]:
+    """Rows of text with a session id, read with --sessions."""
+    for row, text in enumerate(passages(rows)):
+        yield json.dumps({"text": text, "session_id": f"s{row % max(1, rows // 4)}", "latency_ms": 900}) + "\n"
+
+
+KINDS: dict[str, Callable[[int], Iterator[str]]] = {
+    kind.__name__: kind for kind in (plain, sharegpt, mooncake, azure, chats, ids)
+}
+
+
+def measure(path: Path, kind: str) -> dict[str, float]:
     """CPU seconds, which other work on the machine disturbs less than it does the clock."""
     start = time.process_time()
-    workload = read_workload(path)
+    workload = read_workload(path, ReadOptions(sessions=True if kind == "ids" else None))
     read = time.process_time()
     workload.prefix_sharing()
     workload.sample(256, seed=0)
@@ -84,7 +102,7 @@ def main() -> int:
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        print(json.dumps(measure(arguments.measure)))
+        print(json.dumps(measure(arguments.measure, arguments.kinds[0])))
         return 0
     passed = True
     print("kind           rows  file MB  read s  µs a row  sample s  peak MB")
@@ -94,7 +112,8 @@ def main() -> int:
             with tempfile.NamedTemporaryFile("w", newline="") as file:
                 file.writelines(KINDS[kind](rows))
                 file.flush()
-                result = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", file.name]))
+                command = [sys.executable, __file__, "--measure", file.name, "--kinds", kind]
+                result = json.loads(subprocess.check_output(command))
                 costs.append(result["read_s"] / rows * 1e6)
                 print(
                     f"{kind:<9}{rows:>10,}{file.tell() / 1e6:>9.0f}{result['read_s']:>8.1f}{costs[-1]:>10.1f}"

@@ -1,7 +1,8 @@
 """`autotune inspect`: what autotune reads in a workload."""
 
+from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -16,12 +17,15 @@ if TYPE_CHECKING:
 _BAR = 40
 _REASONS = 10
 _LINES = 8
+_WIDEST = 400
 _SPARSE_RATE = 1 / 600
 """Below this, times are more likely the dates of documents than arrivals at a server."""
 
 
 def inspect(
-    file: Annotated[Path, Argument(help="The workload.", metavar="FILE", show_default=False)],
+    file: Annotated[
+        Path, Argument(help="The workload: a file, or a folder of agent traces.", metavar="FILE", show_default=False)
+    ],
     template: Template = None,
     encoding: Encoding = None,
     time_unit: TimeUnit = None,
@@ -55,6 +59,9 @@ def _show(workload: "Workload") -> None:
     _fact("Prefix sharing", f"{summary.prefix_sharing:.0%} of prompt tokens repeat the start of another prompt")
     if summary.synthetic:
         _fact("Text", "lengths only; a replay makes up the text, which cannot judge speculative decoding")
+    if summary.unused_fields:
+        _fact("Not used", ", ".join(map(_one_line, summary.unused_fields)))
+    _first_request(summary.first_request)
     _lengths("Input tokens", summary.input_tokens, summary.requests)
     if summary.output_tokens:
         _lengths("Output tokens", summary.output_tokens, summary.requests)
@@ -73,12 +80,30 @@ def _show(workload: "Workload") -> None:
 
 
 def _fact(name: str, value: str) -> None:
-    say(f"  {name:<16}{value}")
+    say(f"  {name:<15} {value}")
 
 
 def _heading(title: str) -> None:
     say()
     say(title, "bold")
+
+
+def _first_request(fields: dict[str, Any]) -> None:
+    _heading("First request")
+    for message in fields.get("messages", ()):
+        if isinstance(message, str):
+            _fact("", message)
+        else:
+            others = {name: value for name, value in message.items() if name not in ("role", "content")}
+            _fact(message["role"], " ".join(_one_line(part) for part in (message["content"], others) if part))
+    for name, value in fields.items():
+        if name != "messages":
+            _fact(name, _one_line(value))
+
+
+def _one_line(value: object) -> str:
+    text = value.replace("\n", "\\n") if isinstance(value, str) else dumps(value, ensure_ascii=False)
+    return text if len(text) <= _WIDEST else f"{text[:_WIDEST]} ..."
 
 
 def _lengths(title: str, lengths: "Lengths", requests: int) -> None:

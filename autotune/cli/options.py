@@ -23,7 +23,7 @@ TimeUnit = Annotated[
     str | None,
     Option(
         metavar="UNIT",
-        help="How to read arrival times: s, ms, us, ns, day-first, month-first or none.",
+        help="How to read arrival times: s, ms, us, ns, days, day-first, month-first or none.",
         rich_help_panel=WORKLOAD,
     ),
 ]

@@ -17,7 +17,8 @@ def read_body(url: str, body: Row) -> Draft:
         raise NoRequest(f"a call to {quote(path)} generates no text")
     params = read_params(body)
     if body.has("messages"):
-        draft = Draft(messages=messages.clean(structure(body, "messages", list)))
+        turns = messages.clean(structure(body, "messages", list))
+        draft = Draft(messages=messages.with_system_prompt(body, turns))
     elif body.has("input"):
         draft = Draft(messages=_response_messages(body))
         params = _response_params(body, params)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from autotune.workload import parts
 from autotune.workload.request import Message
 from autotune.workload.row import Broken, Draft, NoRequest, Row, describe, quote
 
@@ -42,22 +43,14 @@ def clean(items: list[Any]) -> list[Message]:
     messages = []
     for turn in map(turn_of, items):
         role = role_of(turn.get("role"))
-        content = turn.get("content")
-        content = [_part(part) for part in content] if isinstance(content, list) else turn.text("content")
+        names = ("content",) if "content" in turn.folded else ("parts", "text", "value", "message")
+        content = turn.get(*names)
         extras = {name: value for name in _EXTRAS if (value := turn.folded.get(name.replace("_", "")))}
-        messages.append({"role": role, "content": content, **extras})
+        if isinstance(content, list):
+            messages += parts.unfold({"role": role, "content": content, **extras})
+        else:
+            messages.append({"role": role, "content": turn.text(*names), **extras})
     return messages
-
-
-def _part(part: object) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if not isinstance(part, dict):
-        raise Broken(f"a part of a message's content is {describe(part)}, not an object")
-    fields = {name.lower(): value for name, value in part.items() if value is not None}
-    if not isinstance(fields.get("text", ""), str):
-        raise Broken(f"the text of a content part is {describe(fields['text'])}")
-    return fields
 
 
 def single_turn(row: Row, text: str) -> list[Message]:
@@ -67,7 +60,18 @@ def single_turn(row: Row, text: str) -> list[Message]:
 
 def system_prompt(row: Row) -> list[Message]:
     system = row.get("system", "system_prompt")
-    return [{"role": "system", "content": system}] if isinstance(system, str) else []
+    are_parts = isinstance(system, list) and system and isinstance(system[0], dict)
+    return [system_message(system)] if isinstance(system, str) or are_parts else []
+
+
+def with_system_prompt(row: Row, turns: list[Message]) -> list[Message]:
+    return system_prompt(row) + turns if turns and turns[0]["role"] != "system" else turns
+
+
+def system_message(value: object) -> Message:
+    """From text, a list of parts, or an object that holds either."""
+    fields = value if isinstance(value, dict) else {"content": value}
+    return {"role": "system", "content": "\n".join(map(text_of, clean([{**fields, "role": "system"}])))}
 
 
 def last_user_turn(messages: list[Message]) -> int | None:
@@ -75,10 +79,10 @@ def last_user_turn(messages: list[Message]) -> int | None:
 
 
 def cut_conversation(messages: list[Message]) -> Draft:
-    """The conversation up to its last user turn, and the turn after that as the answer."""
-    last = last_user_turn(messages)
-    if last is None:
+    """The conversation up to its last user turn or tool result, and the turn after that as the answer."""
+    if last_user_turn(messages) is None:
         raise NoRequest("the conversation has no user turn" if messages else "the conversation is empty")
+    last = max(i for i, turn in enumerate(messages) if turn["role"] in ASKING)
     answer = next((turn for turn in messages[last + 1 :] if turn["role"] == "assistant"), None)
     return Draft(messages=messages[: last + 1], answer=answer, is_conversation=True)
 

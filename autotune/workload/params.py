@@ -52,6 +52,8 @@ def read_params(row: Row) -> dict[str, Any]:
             continue
         if name == "tools":
             value = [_tool(tool) for tool in structure(row, name, list)] or None
+        elif name == "tool_choice":
+            value = _tool_choice(value)
         elif name in _OBJECTS:
             value = structure(row, name, dict) or None
         elif name not in _OTHERS:
@@ -68,7 +70,17 @@ def _tool(tool: object) -> dict[str, Any]:
     if "name" not in tool:
         return tool
     function = {name: tool[name] for name in ("name", "description", "parameters", "strict") if name in tool}
+    if "input_schema" in tool:
+        function.setdefault("parameters", tool["input_schema"])
     return {"type": "function", "function": function}
+
+
+def _tool_choice(choice: Any) -> Any:
+    """Anthropic's API has an object for each choice, and other words for two of them."""
+    kind = choice.get("type") if isinstance(choice, dict) else None
+    if kind == "tool":
+        return {"type": "function", "function": {"name": choice.get("name")}}
+    return "required" if kind == "any" else kind if kind in ("auto", "none") else choice
 
 
 def _number(name: str, value: Any) -> float:

@@ -7,14 +7,17 @@ from hashlib import sha256
 from zlib import crc32
 
 from autotune.errors import InputError
-from autotune.workload import containers, fields, jsontext, messages
+from autotune.workload import containers, jsontext, messages
 from autotune.workload.containers.records import Raw
-from autotune.workload.formats import FORMATS, TRACES, plain, recording
+from autotune.workload.fields import content, filling, guesses, paths, roles
+from autotune.workload.fields.unused import Unused
+from autotune.workload.formats import FORMATS, TRACES, litellm, plain, recording
 from autotune.workload.request import BLOCK_TOKENS, ReadOptions, Request
 from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, listing, quote
 from autotune.workload.sessions import conversation
 from autotune.workload.sessions.marks import FINE_BLOCK_TOKENS, block_ids, message_marks
 from autotune.workload.template import Template
+from autotune.workload.times import IGNORE
 
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"), allow_nan=False)
 _SCATTER = 0x9E3779B97F4A7C15
@@ -56,8 +59,13 @@ class Parser:
     def __init__(self, options: ReadOptions, *, by_turn: bool = False) -> None:
         """With `by_turn`, a conversation gives a request for each of its turns."""
         self.by_turn = by_turn
-        self._given = fields.read_option(options.fields)
+        self._given = roles.read_option(options.fields)
         self.wants_sessions = True if options.sessions is None and "session" in self._given else options.sessions
+        self.unused = Unused(
+            wants_times=(options.time_unit or "").lower() != IGNORE, wants_sessions=self.wants_sessions
+        )
+        self.unseen = dict(self._given)
+        """The sources that --field names and no row has had yet."""
         self._template = None if options.template is None else Template(options.template)
         name = (options.format or "").lower()
         self._forced = next((format for format in FORMATS if format.name == name), None)
@@ -70,28 +78,62 @@ class Parser:
     def knows(self, names: Iterable[str]) -> bool:
         """Whether a table with these columns holds requests."""
         row = Row(dict.fromkeys(names, "?"))
-        return bool(self._detect(row) or (self._template and row.has(*self._template.names)))
+        if role := roles.content_role(self._given):
+            path = self._given[role].path
+            return row.has(path, path.partition(".")[0]) or bool(self._detect(row))
+        if self._detect(row):
+            return True
+        return (
+            row.has(*self._template.names)
+            if self._template
+            else bool(guesses.count_path(tuple(row.fields), "input_tokens"))
+        )
 
     def parse(self, raw: Raw, ordinal: int = 0) -> list[Parsed]:
         """The requests of the row at this place in the file. Only a session or a conversation has several."""
         row = _row(raw, in_recording=self._last is recording.FORMAT)
-        sources = fields.sources_of(row, self._given)
-        format = self._last = self._format_of(row)
-        found = format.read(row)
-        drafts = found if isinstance(found, list) else [found]
+        shape = paths.shape(row.fields)
+        format, sources, found = self._read(row, shape)
+        if self.unseen:
+            self.unseen = {r: s for r, s in self.unseen.items() if paths.look_up(row, s.path) is paths.MISSING}
+        if isinstance(found, list):
+            if self._template:
+                self._template.apply(found[0], row)
+            return [_parsed(format, draft, ordinal) for draft in found]
+        filling.fill(found, row, sources)
         if self._template:
-            self._template.apply(drafts[0], row)
-        elif format is plain.FORMAT:
-            plain.require_one_text(row)
-        if isinstance(found, Draft):
-            fields.fill(found, row, sources)
-            if self.by_turn:
-                drafts = conversation.turns(found)
-            elif self.wants_sessions:
-                _prepare_for_linking(found)
-        return [_parsed(format, draft, ordinal) for draft in drafts]
+            self._template.apply(found, row)
+        if self.wants_sessions and not self.by_turn:
+            _prepare_for_linking(found)
+        turns = [_parsed(format, draft, ordinal) for draft in (conversation.turns(found) if self.by_turn else [found])]
+        if format is not recording.FORMAT:
+            self.unused.look(row, shape, sources, found, turns[-1].size)
+        return turns
 
-    def _format_of(self, row: Row) -> Format:
+    def _read(self, row: Row, shape: tuple[str, ...]) -> tuple[Format, roles.Sources, Draft | list[Draft]]:
+        """The row as the format that it has, or as the one that fits the field that holds its content."""
+        sources = self._given
+        format = None if roles.content_role(sources) else self._format_of(row)
+        self._last = format
+        lacks_text = format is None or (format is litellm.FORMAT and not row.has("messages"))
+        if lacks_text and not (self._forced or self._template or roles.content_role(sources)):
+            sources = guesses.content(row, shape, or_lengths=format is None) | sources
+        role = roles.content_role(sources)
+        sources = guesses.by_name(shape, is_mapped=role is not None) | sources
+        if role:
+            format, known = content.rewritten(row, role, sources)
+            return format, sources, format.read(known)
+        if format is None:
+            cause = f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}"
+            raise Broken(cause, content.way_out(row))
+        if format is plain.FORMAT and not self._template:
+            plain.require_one_text(row)
+        try:
+            return format, sources, format.read(row)
+        except Broken as error:
+            raise content.with_cure(error, row) from None
+
+    def _format_of(self, row: Row) -> Format | None:
         if format := self._detect(row):
             # A row of text that only the template can find may state its length too.
             if format in TRACES and self._template and not self._forced and row.has(*self._template.names):
@@ -103,9 +145,7 @@ class Parser:
                 f"a {self._forced.name} row needs {needed}, but its fields are {listing(row.fields)}",
                 "Correct that row, or drop --format.",
             )
-        if self._template:
-            return plain.FORMAT
-        raise Broken(f"it has no `text`, `prompt` or `messages`; its fields are {listing(row.fields)}", _way_out(row))
+        return plain.FORMAT if self._template else None
 
     def _detect(self, row: Row) -> Format | None:
         # Tables give every row every column, so those with a value decide first.
@@ -152,13 +192,6 @@ def _parsed(format: Format, draft: Draft, ordinal: int) -> Parsed:
         raise Broken("it holds binary data or an infinite number, which JSON cannot carry") from None
     # All the turns of a row are held at once, and each repeats those before it.
     return Parsed(format.name, draft, size, output, sha256(content).digest() if draft.after else content)
-
-
-def _way_out(row: Row) -> str:
-    name, value = max(row.fields.items(), key=lambda field: len(str(field[1])), default=("field", ""))
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return f"If {quote(name)} holds the rows, save that list alone; if it is a chat, call it `messages`."
-    return f"Name the field that holds the prompt, as in --template {quote('{' + name + '}')}."
 
 
 def _row(raw: Raw, in_recording: bool) -> Row:

@@ -7,6 +7,7 @@ from autotune.errors import InputError
 from autotune.units import count
 from autotune.workload import containers
 from autotune.workload.containers.records import Rows, located
+from autotune.workload.fields.roles import option
 from autotune.workload.parser import Parser
 from autotune.workload.request import ReadOptions, Skipped
 from autotune.workload.row import Broken, NoRequest, Unreadable
@@ -38,6 +39,7 @@ def _read(path: Path, options: ReadOptions, parser: Parser, strict: bool) -> tup
         for ordinal, (line, raw) in enumerate(rows.records):
             try:
                 tally.add(parser.parse(raw, ordinal), line, ordinal)
+                tally.totals.add(line, raw)
             except NoRequest as reason:
                 tally.skipped.append(Skipped(line, sys.intern(str(reason))))
             except Broken as error:
@@ -50,6 +52,11 @@ def _read(path: Path, options: ReadOptions, parser: Parser, strict: bool) -> tup
                     break
     if not tally.lines:
         raise first_error or _nothing_to_send(path, tally.skipped, rows.unit)
+    for role, source in parser.unseen.items():
+        raise InputError(
+            f"No row of {path} has the field of {option(role, source.path)}.",
+            "Correct the path; `autotune inspect` without it lists the fields that are not used.",
+        )
     try:
         return tally.workload(path, rows), tally.has_conversations
     except Unreadable as error:

@@ -67,6 +67,11 @@ class Row:
         self.fields = fields
         self.folded = {fold(name): value for name, value in fields.items()}
 
+    def changed(self, fields: dict[str, Any]) -> "Row":
+        """A row with these fields in place of its own of the same names."""
+        replaced = set(map(fold, fields))
+        return Row({name: value for name, value in self.fields.items() if fold(name) not in replaced} | fields)
+
     def has(self, *names: str) -> bool:
         return any(fold(name) in self.folded for name in names)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.workload.preview import preview
 from autotune.workload.sessions import Sessions
 from autotune.workload.workload import Workload
 
@@ -77,6 +78,8 @@ class Summary:
     prefix_sharing: float
     sessions: SessionFigures | None
     notices: list[str]
+    unused_fields: list[str]
+    first_request: dict[str, Any]
 
 
 def summarise(workload: Workload) -> Summary:
@@ -99,6 +102,8 @@ def summarise(workload: Workload) -> Summary:
         prefix_sharing=round(workload.prefix_sharing(), 4),
         sessions=_sessions(sessions) if sessions else None,
         notices=workload.notices,
+        unused_fields=workload.unused_fields,
+        first_request=preview(workload.fetch([0])[0]),
     )
 
 

@@ -19,6 +19,7 @@ from autotune.workload.row import Draft
 from autotune.workload.sessions import Sessions, conversation
 from autotune.workload.sessions.linker import Linker
 from autotune.workload.times import Clock
+from autotune.workload.totals import Totals
 from autotune.workload.workload import Workload
 
 _UNLINKED = (
@@ -40,6 +41,7 @@ class Tally:
     def __init__(self, options: ReadOptions, parser: Parser) -> None:
         self.skipped: list[Skipped] = []
         self.lines = array("q")
+        self.totals = Totals()
         self.has_conversations = False
         self._options, self._parser = options, parser
         self._clock, self._linker, self._prefixes = Clock(options.time_unit), Linker(), Prefixes()
@@ -118,6 +120,9 @@ class Tally:
             arrivals = _session_starts(sessions, arrivals)
         if arrivals is not None:
             self._digest.update(arrivals.astype("<f8").tobytes())
+        lines, sizes, outputs = (np.frombuffer(each, np.int64) for each in (self.lines, self._sizes, self._outputs))
+        totals = self.totals.notices(lines, [outputs, sizes] if self._synthetic else [outputs], rows.unit)
+        unused = self._parser.unused
         return Workload(
             path=path,
             options=self._options,
@@ -129,10 +134,11 @@ class Tally:
             model=self._models.most_common(1)[0][0] if self._models else None,
             digest=self._digest.hexdigest(),
             skipped=self.skipped,
-            notices=list(self._notices),
-            lines=np.frombuffer(self.lines, np.int64),
-            sizes=np.frombuffer(self._sizes, np.int64),
-            output_tokens=np.frombuffer(self._outputs, np.int64),
+            notices=[*self._clock.notices, *unused.notices.values(), *totals, *self._notices],
+            unused_fields=list(unused.paths),
+            lines=lines,
+            sizes=sizes,
+            output_tokens=outputs,
             arrivals=arrivals,
             sessions=sessions,
             _by_turn=self._parser.by_turn,

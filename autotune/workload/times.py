@@ -3,39 +3,30 @@
 import math
 import re
 from array import array
-from contextlib import suppress
-from datetime import UTC, datetime
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autotune.errors import InputError
+from autotune.workload.dates import NO_DATE, read_date
 from autotune.workload.row import PER_SECOND, Broken, Unreadable, is_blank, quote
 
 DATE_ORDERS = ("day-first", "month-first")
 IGNORE = "none"
+DAYS = "days"
+WHOLE_MS, PERHAPS_MS = "whole ms", "perhaps ms"
+"""For a format that counts whole milliseconds, and for a row that only resembles it. A fraction belies both."""
 
 _UNIX_YEARS = (1e9, 4.1e9)
 """2001 to 2099 in Unix seconds. A number in this range, in any unit, is a date and so tells its unit."""
-_EPOCH = datetime(1970, 1, 1)
+_SPREADSHEET_YEARS = (36_526, 73_050)
+"""2000 to 2099 in the day numbers that spreadsheets hold dates as."""
+_HOUR, _DAY = 3600, 86_400
+_SUSPECT_RATE = 50
+"""Requests a second. Mooncake's traces have under ten, and seconds read as milliseconds give far more."""
 _NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d*(?:([.,])\d*)?(?:e[+-]?\d+)?", re.IGNORECASE)
 _FRACTION_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
-# Only the gaps between times matter, so CST may as well be China's.
-_ZONE_HOURS = (
-    {"z": 0, "utc": 0, "gmt": 0, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3}
-    | {"ist": 5.5, "sgt": 8, "hkt": 8, "jst": 9, "kst": 9, "aest": 10, "aedt": 11}
-    | {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
-)
-_CLOCK = re.compile(
-    r"(?<!\d)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
-    rf"\s*(?P<zone>{'|'.join(_ZONE_HOURS)})?"
-    r"\s*(?:(?P<sign>[+-])(?P<zone_h>\d\d):?(?P<zone_m>\d\d)?)?",
-    re.IGNORECASE,
-)
-_FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|\b(?:at|of)\b|(?<=\d)(?:st|nd|rd|th|t)\b")
-_CLEAR_DATES = ("%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 _IGNORE_HINT = "or pass --time-unit none to ignore the times."
 
 
@@ -44,16 +35,19 @@ class Clock:
 
     def __init__(self, unit: str | None) -> None:
         self._unit = unit.strip().lower() if unit else None
-        if self._unit not in (None, *PER_SECOND, *DATE_ORDERS, IGNORE):
+        if self._unit not in (None, *PER_SECOND, DAYS, *DATE_ORDERS, IGNORE):
             raise InputError(
                 f"--time-unit is {quote(unit)}.",
-                "Use s, ms, us or ns for numbers, day-first or month-first for dates, or none.",
+                "Use s, ms, us, ns or days for numbers, day-first or month-first for dates, or none.",
             )
         self._timed: bool | None = None
         self._day_first = array("d")
         self._month_first = array("d")
         self._doubt = self._decimal_mark = ""
         self._previous = 0.0
+        self._assumed: set[str | None] = set()
+        self.notices: list[str] = []
+        """Doubts about the times. Known after `arrivals`."""
 
     def add(self, value: object, unit: str | None) -> float:
         """Takes the next request's time, and returns it in seconds, or NaN. `unit` is its format's for numbers."""
@@ -94,7 +88,8 @@ class Clock:
         if not self._timed:
             return None
         readings = [np.frombuffer(times) for times in (self._day_first, self._month_first)]
-        readings = [np.round(times - times.min(), 6) for times in readings if not np.isnan(times).any()]
+        possible = [self._across_midnight(times) for times in readings if not np.isnan(times).any()]
+        readings = [np.round(times - times.min(), 6) for times in possible]
         if not readings:
             raise Unreadable("some dates have the day first and others the month", "Write them as 2024-12-31.")
         if not np.array_equal(readings[0], readings[-1]):
@@ -102,15 +97,48 @@ class Clock:
                 f"dates such as {self._doubt} could have the day or the month first",
                 "Pass --time-unit day-first or --time-unit month-first.",
             )
-        return readings[0] if readings[0].any() else None
+        if not readings[0].any():
+            return None
+        self._doubt_the_unit(possible[0])
+        return readings[0]
+
+    def _across_midnight(self, times: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Times without dates get the days that keep them in order, oldest or newest first, to within an hour."""
+        if np.abs(times[[0, -1]] - NO_DATE.timestamp()).max() > 2 * _DAY or len(times) < 2:
+            return times
+        for direction in (1, -1):
+            steps = direction * np.diff(times)
+            days = (steps < -_DAY / 2).astype(np.int64) - (steps > _DAY - _HOUR)
+            if (steps + days * _DAY).min() > -_HOUR:
+                return np.asarray(times + direction * _DAY * np.append(0, np.cumsum(days)))
+        self.notices = ["The times have no dates and are not in order, so all are taken to be of one day."]
+        return times
+
+    def _doubt_the_unit(self, times: NDArray[np.float64]) -> None:
+        first, span = float(times.min()), float(np.ptp(times))
+        too_fast = len(times) > 1 + _SUSPECT_RATE * span
+        could_be_unix_seconds = _UNIX_YEARS[0] <= first * 1e3 <= _UNIX_YEARS[1]
+        if PERHAPS_MS in self._assumed or (WHOLE_MS in self._assumed and (too_fast or could_be_unix_seconds)):
+            self.notices.append(
+                f"The times are read as milliseconds, as in Mooncake's traces, and so span {span:g} s. "
+                "Pass --time-unit s if they are seconds, or --time-unit ms if that is right."
+            )
+        elif "s" in self._assumed and _is_day_number(first) and span < 31 and first % 1:
+            self.notices.append(
+                f"The times are read as seconds, and so span {span:g} s. They look like a spreadsheet's day numbers: "
+                "pass --time-unit days if they are, or --time-unit s if not."
+            )
 
     def _seconds(self, value: object, unit: str | None) -> tuple[float, float]:
         number = self._number(value)
-        if number is not None:
+        if number is not None and self._unit == DAYS:
+            # Spreadsheets keep a date to the millisecond.
+            readings = (round(number * _DAY, 3),) * 2
+        elif number is not None:
             seconds = number / self._per_second(number, value, unit)
             readings = seconds, seconds
         else:
-            readings = _date(value.strip()) if isinstance(value, str) else (math.nan, math.nan)
+            readings = read_date(value.strip()) if isinstance(value, str) else (math.nan, math.nan)
             if self._unit in DATE_ORDERS:
                 chosen = readings[DATE_ORDERS.index(self._unit)]
                 readings = chosen, chosen
@@ -124,15 +152,22 @@ class Clock:
     def _per_second(self, number: float, value: object, unit: str | None) -> float:
         if self._unit in PER_SECOND:
             return PER_SECOND[self._unit]
+        is_whole_ms = unit in (WHOLE_MS, PERHAPS_MS)
+        stated = PER_SECOND["ms" if is_whole_ms else unit] if unit else None
         for scale in PER_SECOND.values():
-            if _UNIX_YEARS[0] <= number / scale <= _UNIX_YEARS[1] and (not unit or scale >= PER_SECOND[unit]):
+            if _UNIX_YEARS[0] <= number / scale <= _UNIX_YEARS[1] and (not stated or scale >= stated):
                 return scale
-        if unit is None:
+        if stated and (number.is_integer() or not is_whole_ms):
+            self._assumed.add(unit)
+            return stated
+        if _is_day_number(number):
             raise Unreadable(
-                f"the time {quote(value)} has no known unit",
-                f"Pass --time-unit s, ms, us or ns, {_IGNORE_HINT}",
+                f"the time {quote(value)} has no known unit, and looks like a spreadsheet's day number",
+                f"Pass --time-unit days if it is one, or else s, ms, us or ns, {_IGNORE_HINT}",
             )
-        return PER_SECOND[unit]
+        raise Unreadable(
+            f"the time {quote(value)} has no known unit", f"Pass --time-unit s, ms, us or ns, {_IGNORE_HINT}"
+        )
 
     def _number(self, value: object) -> float | None:
         if isinstance(value, int | float) and not isinstance(value, bool):
@@ -157,46 +192,14 @@ class Clock:
         return self._previous
 
 
-def _date(text: str) -> tuple[float, float]:
-    """Unix seconds if the day comes first, and if the month does; NaN where there is no such date."""
-    with suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(text)
-        seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-        return seconds, seconds
-    if len(text) > 64:
-        return math.nan, math.nan
-    seconds = 0.0
-    if clock := _CLOCK.search(text):
-        hour, minute, second = int(clock["h"]), int(clock["m"]), float((clock["s"] or "0").replace(",", "."))
-        if hour > 23 or minute > 59 or second >= 61:
-            return math.nan, math.nan
-        if clock["half"]:
-            hour = hour % 12 + (12 if clock["half"].lower() == "p" else 0)
-        seconds = hour * 3600 + minute * 60 + round(second, 6)
-        if clock["sign"]:
-            seconds -= int(clock["sign"] + "1") * (int(clock["zone_h"]) * 3600 + int(clock["zone_m"] or 0) * 60)
-        elif clock["zone"]:
-            seconds -= _ZONE_HOURS[clock["zone"].lower()] * 3600
-        text = f"{text[: clock.start()]} {text[clock.end() :]}"
-    day_first, month_first = _midnight(text)
-    return day_first + seconds, month_first + seconds
+def tells_its_unit(value: object) -> bool:
+    """Whether it is a date, a time of day or a Unix time."""
+    text = str(value).strip() if isinstance(value, str | int | float) else ""
+    if _NUMBER.fullmatch(text):
+        number = float(text.replace(",", "."))
+        return any(_UNIX_YEARS[0] <= number / scale <= _UNIX_YEARS[1] for scale in PER_SECOND.values())
+    return not all(map(math.isnan, read_date(text)))
 
 
-@lru_cache(maxsize=1024)
-def _midnight(text: str) -> tuple[float, float]:
-    words = " ".join(re.findall(r"[0-9]+|[a-z]+", _FILLER.sub(" ", text.lower()))).replace("sept ", "sep ")
-    if not text.strip():
-        return 0.0, 0.0
-
-    def first_fit(*layouts: str) -> float:
-        for layout in layouts:
-            with suppress(ValueError):
-                return (datetime.strptime(words, layout) - _EPOCH).total_seconds()
-        return math.nan
-
-    if not math.isnan(clear := first_fit(*_CLEAR_DATES)):
-        return clear, clear
-    day_first = first_fit("%d %m %Y", "%d %m %y")
-    # No country writes the month first with dots.
-    dotted = re.search(r"\d\.\s?\d+\.\s?\d", text)
-    return day_first, day_first if dotted else first_fit("%m %d %Y", "%m %d %y")
+def _is_day_number(number: float) -> bool:
+    return _SPREADSHEET_YEARS[0] <= number <= _SPREADSHEET_YEARS[1]

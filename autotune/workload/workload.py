@@ -38,6 +38,8 @@ class Workload:
     skipped: list[Skipped] = field(repr=False)
     notices: list[str] = field(repr=False)
     """What the user should know about how the file was read, in whole sentences."""
+    unused_fields: list[str] = field(repr=False)
+    """Those that look like a length, a time, a session or an image."""
     lines: NDArray[np.int64] = field(repr=False)
     sizes: NDArray[np.int64] = field(repr=False)
     output_tokens: NDArray[np.int64] = field(repr=False)

@@ -124,6 +124,13 @@ def timed(*times):
         (("01/02/2024 10:00", "01/02/2024 10:01"), None, 60),
         (("01/02/2024", "02/02/2024"), "day-first", 86400),
         (("01/02/2024", "02/02/2024"), "month-first", 31 * 86400),
+        (("2024年3月1日 23:59:00", "2024年3月2日 0:00:30"), None, 90),
+        (("01/Mar/2024:23:59:00 +0000", "02/Mar/2024:01:00:30 +0100"), None, 90),
+        (("23:59:00", "00:00:30"), None, 90),
+        (("11:59 PM", "12:01 AM", "11:58 PM", "12:02 AM"), None, 240),
+        (("00:01", "23:00", "20:00"), None, 4 * 3600 + 60),
+        (("08:00", "21:00"), None, 13 * 3600),
+        (("12:00", "23:00", "01:00", "13:00", "23:00", "02:00"), None, 38 * 3600),
         (("1700000000000", "1700000000250"), None, 0.25),
         (("0", "250"), "ms", 0.25),
         (("0,25", "1,500"), "s", 1.25),
@@ -146,6 +153,8 @@ def test_spellings_of_time(load, times, unit, span):
         (("118", "1.850"), "s", "line 3: .*1.85 or 1850"),
         (("1", ""), "s", "line 3: it has no arrival time"),
         (("1", "soon"), "s", "line 3: .*'soon'"),
+        (("March 2024", "April 2024"), None, "not a usable number or date"),
+        (("2024-03-01 10:00 XYZ",), None, "not a usable number or date"),
         (("1", "2"), "weeks", "--time-unit is 'weeks'"),
     ],
 )
@@ -213,6 +222,19 @@ def test_the_nesting_limit(load, wrap):
     for depth in (101, 100_000):
         with pytest.raises(InputError, match="more than 100 levels"):
             load(nested(depth))
+
+
+def test_endless_blank_lines_are_refused_without_reading_on(load):
+    with pytest.raises(InputError, match="lines up to here are blank"):
+        load(gzip.compress(LINES.encode() + b"\n" * 2_000_000) + b"damage")
+
+
+@pytest.mark.parametrize("wrap", ["{}", "[{}]"])
+def test_a_row_of_countless_lists_is_refused_but_brackets_in_text_are_not(load, wrap):
+    lists = "[]," * 1_200_000
+    with pytest.raises(InputError, match="more than 500,000 lists and objects"):
+        load(wrap.format(f'{{"text": "a", "x": [{lists}[]]}}'))
+    assert len(load(wrap.format(f'{{"text": "\\"{lists}"}}'))) == 1
 
 
 def test_fetch_notices_a_changed_file_but_allows_appending(load):

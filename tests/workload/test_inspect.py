@@ -61,6 +61,17 @@ def test_text_from_the_file_cannot_drive_the_terminal(inspect):
     assert not {"\x1b", "\x07"} & set(shown)
 
 
+def test_the_first_request_sessions_and_notices(inspect):
+    row = {"q": "[bold]Why?\x1b" + "x" * 900, "tab": 1, "think_time": 2, "reply_len": 5, "temperature": 0.5}
+    content, options = f"{json.dumps(row)}\n" * 3, ("--field", "prompt=q", "--field", "session=tab")
+    shown = inspect(content, *options).stdout
+    assert re.search(r"user +\[bold\]Why\?\\x1bx+ \.\.\. 751 more characters \.\.\. x+\n +temperature +0.5", shown)
+    assert re.search(r"Count +1\n +Turns +median 3 .*\n +Think time +median 2 s", shown)
+    report = json.loads(inspect(content, *options, "--json").stdout)
+    assert (report["sessions"]["turns"]["max"], report["unused_fields"]) == (3, ["reply_len"])
+    assert (report["first_request"]["temperature"], report["notices"][0] in shown) == (0.5, True)
+
+
 def test_bad_input_names_the_option_that_settles_it(inspect):
     content = '{"question": "Why?"}\n'
     refused = inspect(content, "--json")

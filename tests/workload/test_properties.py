@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune.errors import InputError
-from autotune.workload import read_workload
+from autotune.workload import ReadOptions, read_workload
 from autotune.workload.containers import json_values
 
 seeded = settings(
@@ -22,7 +22,8 @@ TEXTS = st.lists(st.text(CHARACTERS, min_size=1, max_size=30).filter(str.strip),
 NAMES = st.sampled_from(
     """text prompt messages role content type conversations from value instruction input output turns
     custom_id url body timestamp input_length hash_ids ContextTokens startTime status recorded_at tools
-    output_tokens max_tokens temperature n tool_calls extra_body model_parameters system format""".split()  # noqa: SIM905
+    output_tokens max_tokens temperature n tool_calls extra_body model_parameters system format
+    session_id delay usage requests in t parts source prefix marks duration_s image""".split()  # noqa: SIM905
 )
 WORDS = st.sampled_from(["user", "assistant", "tool", "success", "/v1/responses", "function_call", "[]", "1/2/24"])
 VALUES = st.recursive(
@@ -45,6 +46,9 @@ GOOD_ROWS = [
     {"recorded_at": 1.7e9, "url": "/v1/completions", "body": {"prompt": ["a"]}, "output_tokens": 1},
     {"startTime": "2024-01-01", "messages": TURNS, "model_parameters": {"n": 2}, "completion_tokens": 2},
     {"timestamp": 0, "input_length": 600, "output_length": 1, "hash_ids": [1, 2]},
+    {"block_size": 64, "requests": [{"t": 0, "in": 99, "hash_ids": [1]}, {"t": 1, "requests": [{"t": 0, "in": 5}]}]},
+    {"recorded_at": 1.7e9, "duration_s": 1, "input_tokens": 40, "prefix": [["a", 32]], "marks": ["1", "2"]},
+    {"params": {"messages": TURNS * 2}, "session_id": "a", "usage": {"output": 3}},
 ]
 
 
@@ -69,10 +73,10 @@ def stored(texts, container):
 CONTAINERS = st.sampled_from(["lines", "array", "indented", ",", ";", "\t"])
 
 
-def check_requests_or_refusal(path):
+def check_requests_or_refusal(path, sessions=None):
     """Either every request can be sent, or the message names the file."""
     try:
-        workload = read_workload(path, strict=False)
+        workload = read_workload(path, ReadOptions(sessions=sessions), strict=False)
     except InputError as error:
         refusal = error
     else:
@@ -119,12 +123,12 @@ def mutated(value, data):
 
 
 @settings(seeded, max_examples=400)
-@given(st.sampled_from(GOOD_ROWS), st.data())
-def test_every_row_is_a_request_or_is_listed(path, good, data):
+@given(st.sampled_from(GOOD_ROWS), st.sampled_from([None, True]), st.data())
+def test_every_row_is_a_request_or_is_listed(path, good, sessions, data):
     rows = [good, mutated(good, data), mutated(mutated(good, data), data)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    if workload := check_requests_or_refusal(path):
-        assert sorted([*workload.lines, *(row.line for row in workload.skipped)]) == [1, 2, 3]
+    if workload := check_requests_or_refusal(path, sessions):
+        assert sorted([*set(workload.lines), *(row.line for row in workload.skipped)]) == [1, 2, 3]
 
 
 @seeded

@@ -265,6 +265,17 @@ def test_failures_reach_the_client_and_are_listed(upstream, out):
     assert KEY not in out.read_text()
 
 
+def test_a_chat_is_recorded_as_a_session_and_a_foreign_page_is_refused(upstream, out):
+    with recorder(upstream.url, out) as (client, _):
+        for header in ({"Host": "example.com"}, {"Origin": "https://example.com"}, {"Origin": "null"}, {"Host": "[a"}):
+            with pytest.raises(openai.PermissionDeniedError):
+                chat(client, extra_headers=header)
+        chat(client, extra_headers={"Origin": "http://localhost:3000"})
+        client.chat.completions.create(model="m", messages=[*HELLO, {"role": "assistant", "content": "a"}, *HELLO])
+    workload, requests = recorded(out)
+    assert (len(upstream.seen), [request.after for request in requests], workload.notices) == (2, [(), (0,)], [])
+
+
 def test_a_server_that_is_down(out):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

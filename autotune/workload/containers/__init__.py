@@ -12,8 +12,9 @@ from typing import IO, cast
 from autotune.errors import InputError
 from autotune.workload.containers import folder, json_values, parquet, table, text
 from autotune.workload.containers.records import Damaged, Knows, Rows, located
+from autotune.workload.fields.content import way_out
 from autotune.workload.request import ReadOptions
-from autotune.workload.row import listing
+from autotune.workload.row import Row, listing
 
 NAMES = ("jsonl", "json", "csv", "tsv", "text")
 """The values of `--format` that name a container, not a kind of row."""
@@ -106,10 +107,10 @@ def _text_rows(stream: io.TextIOWrapper, path: Path, options: ReadOptions, knows
         return Rows("JSON Lines", text.json_lines(stream))
     if columns := table.unknown_columns(head, expected=expected):
         text.check("".join(columns), 1)
-        wanted = "one that --template names" if options.template else "`text` or `prompt`"
+        wanted = "one that the options name" if options.template or options.fields else "`text` or `prompt`"
         raise InputError(
             f"{path} looks like a table, but none of its columns ({listing(columns)}) is {wanted}.",
-            "Name the prompt's column, as in --template '{question}', or pass --format text if each line is a prompt.",
+            f"{way_out(Row(columns))} If each line is a prompt, pass --format text.",
         )
     return Rows("text", text.prompts(stream))
 

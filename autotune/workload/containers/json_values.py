@@ -103,6 +103,8 @@ class _Scanner:
         held = len(self._buffer) - self._at
         if held > MAX_ROW:
             raise too_long(self._place, self._unit)
+        if jsontext.is_too_wide(self._buffer[self._at :]):
+            raise Damaged(self._place, *jsontext.TOO_WIDE, self._unit)
         more = self._stream.read(max(_CHUNK, min(held, MAX_ROW - held)))
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0

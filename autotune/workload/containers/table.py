@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import IO
 
 from autotune.workload.containers import text
@@ -39,14 +39,17 @@ def find_layout(head: str, knows: Knows, *, expected: bool) -> Layout | None:
     return next((layout for layout in known if _fits(layout, lines)), known[0] if known and expected else None)
 
 
-def unknown_columns(head: str, *, expected: bool) -> list[str]:
-    """The first line's cells, if a table is `expected` or they are single words above rows as wide."""
+def unknown_columns(head: str, *, expected: bool) -> dict[str, str]:
+    """The first line's cells, each with the one below, if a table is `expected` or they are words above such rows."""
     lines = head.strip().split("\n", _LOOK_AHEAD)[:_LOOK_AHEAD]
     for layout in sorted(_readings(1, lines[0]), key=lambda layout: -len(layout.columns)):
         named = not layout.padded and all(re.fullmatch(r"[\w.\-]*", name, re.ASCII) for name in layout.columns)
         if expected or (named and len(lines) > 1 and len(layout.columns) > 1 and _fits(layout, lines)):
-            return layout.columns
-    return []
+            below: list[str] = []
+            with suppress(csv.Error):
+                below = next(csv.reader(lines[1:], delimiter=layout.delimiter), [])
+            return {name: cell or name for name, cell in zip_longest(layout.columns, below[: len(layout.columns)])}
+    return {}
 
 
 def _readings(number: int, line: str) -> Iterator[Layout]:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import IO
 
@@ -13,38 +14,24 @@ UNDECODABLE = "\udfff"
 """Stands for bytes that do not decode, so that the error can name their line. No valid text has it."""
 codecs.register_error("autotune.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_BLANK_LINES = 1_000_000
+"""Allowed beyond ten for each other line. Reading them takes about a second."""
 
 
 def decode(stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
     """The text, with every style of line end read as a newline. A byte order mark outranks `encoding`."""
-    head = stream.read(4096)
+    found: str = json.detect_encoding(stream.read(4))
     stream.seek(0)
-    found = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     try:
-        # These two expect a mark; without one, the byte order has to be guessed.
-        if encoding and codecs.lookup(encoding).name in ("utf-16", "utf-8-sig"):
-            encoding = None
-        return io.TextIOWrapper(stream, found or encoding or _unmarked(head), errors="autotune.mark")
+        if encoding and found not in _MARKED and codecs.lookup(encoding).name not in _MARKED:
+            found = encoding
+        return io.TextIOWrapper(stream, found, errors="autotune.mark")
     except (LookupError, ValueError):
         raise InputError(
             f"--encoding is {quote(encoding)}, which is not a text encoding.",
             "Use a name such as utf-8, cp932 (Shift-JIS), gb18030 or cp1252.",
         ) from None
-
-
-def _unmarked(head: bytes) -> str:
-    """UTF-16 without a mark shows in the zero bytes on one side of its ASCII characters."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(3 * min(even, odd), len(head) // 100):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def check(text: str, line: int, unit: str = "line") -> None:
@@ -60,12 +47,16 @@ def check(text: str, line: int, unit: str = "line") -> None:
 
 def lines(text: IO[str]) -> Iterator[tuple[int, str]]:
     """Numbered lines with their ends. Only a newline ends one: U+2028 and its like are content."""
-    number = 0
+    number = blank = 0
     while line := text.readline(MAX_ROW + 1):
         number += 1
         if len(line) > MAX_ROW and not line.endswith("\n"):
             raise too_long(number)
         check(line, number)
+        if not line.lstrip(" \t\n,;|"):
+            blank += 1
+            if blank > _BLANK_LINES + 10 * (number - blank):
+                raise Damaged(number, f"over {_BLANK_LINES:,} of the lines up to here are blank", "Remove them.")
         # Files joined with `cat` keep their marks.
         yield number, line.removeprefix("\ufeff")
 

@@ -10,7 +10,12 @@ def _any_of(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_MEDIA = _any_of("image images img imgs photo photos picture pictures screenshot screenshots audio audios video videos")
+_PICTURE = _any_of("image images img imgs photo photos picture pictures screenshot screenshots")
+_MEDIA = _PICTURE | _any_of("audio audios video videos")
+_PROMPT = _any_of("prompt prompts question questions query input inputs text content message request body problem user")
+_SYSTEM = _any_of("system prompt instruction instructions message")
+_COUNT = _any_of("num n number of count len length total")
+_ARRIVAL = _any_of("time timestamp ts at start started arrival arrived received sent request unix epoch")
 _SESSION = _any_of("session conversation conv convo thread chat dialog dialogue")
 _ID = _any_of("id uuid uid key hash number no")
 _TOKENS = _any_of("token tokens tok toks ntokens isl osl")
@@ -21,7 +26,7 @@ _NOT_A_LENGTH = _any_of(
 )
 _BOUND = _any_of("max maximum limit")
 _INPUT = _any_of("input prompt prefill context request in isl")
-_OUTPUT = _any_of("output completion generated generation gen decode response answer reply out candidates eval osl")
+_OUTPUT = _any_of("output completion generated generation gen new decode response answer reply out candidates eval osl")
 _THINK = _any_of("think delay pause")
 _DURATION = _any_of("duration latency elapsed e2e took")
 _TIME = _any_of("time timestamp ts t date datetime at arrival arrived created started start received epoch when")
@@ -43,6 +48,8 @@ def role_of(path: str) -> str | None:
         return "session" if words & _ID or words <= {"session", "thread"} else None
     if words and words <= _ID:
         return "session" if _SESSION.intersection(words_of(parent)[-1:]) else None
+    if "system" in words and words <= _SYSTEM:
+        return "system"
     if words in ({"hash", "ids"}, {"block", "ids"}, {"block", "hashes"}):
         return "hash_ids"
     if (counts_tokens(path) or words & _LENGTH) and not words & _NOT_A_LENGTH:
@@ -58,6 +65,25 @@ def counts_tokens(path: str) -> bool:
     words = set(words_of(name))
     in_usage = _USAGE.intersection(words_of(parent.rpartition(".")[2])) and words <= _INPUT | _OUTPUT
     return bool(words & _TOKENS or in_usage)
+
+
+def is_plain_count(path: str) -> bool:
+    """Whether it counts tokens, with no word such as `mean` or `expected` to make it some other figure."""
+    return counts_tokens(path) and set(words_of(path.rpartition(".")[2])) <= _INPUT | _OUTPUT | _TOKENS | _COUNT
+
+
+def is_arrival(name: str) -> bool:
+    return set(words_of(name)) <= {*_ARRIVAL, *PER_SECOND, *_SPELT_UNITS}
+
+
+@lru_cache(maxsize=4096)
+def is_prompt(name: str) -> bool:
+    words = set(words_of(name))
+    return bool(words) and words <= _PROMPT and words != {"user"}
+
+
+def is_picture(path: str) -> bool:
+    return not _PICTURE.isdisjoint(words_of(path))
 
 
 def _length_role(words: set[str]) -> str | None:

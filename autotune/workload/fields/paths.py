@@ -54,9 +54,9 @@ def shape(fields: dict[str, Any], depth: int = _DEPTH) -> tuple[str, ...]:
     return paths
 
 
-def walk(value: Any, prefix: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+def walk(value: Any, prefix: str = "", depth: int = _DEPTH, *, into_lists: bool = True) -> Iterator[tuple[str, Any]]:
     """The paths that lead to a value, each with it, through objects, lists of objects and JSON in text."""
-    if isinstance(value, list):
+    if isinstance(value, list) and into_lists:
         for position, item in enumerate(value[:_ITEMS]):
             if isinstance(item, dict):
                 yield from walk(item, f"{prefix}{position}.", depth)
@@ -65,4 +65,4 @@ def walk(value: Any, prefix: str = "", depth: int = _DEPTH) -> Iterator[tuple[st
             if (item := unpacked(item)) not in (None, "", [], {}):
                 yield prefix + name, item
                 if fold(name) not in _OPAQUE:
-                    yield from walk(item, f"{prefix}{name}.", depth - 1)
+                    yield from walk(item, f"{prefix}{name}.", depth - 1, into_lists=into_lists)

@@ -21,7 +21,7 @@ def require_one_text(row: Row) -> None:
     if prompt and text and prompt != text:
         raise Unreadable(
             "it has both `prompt` and `text`",
-            "Say what to send, as in --template '{prompt}' or '{prompt} {text}'.",
+            "Say what to send, as in --field prompt=prompt or --template '{prompt} {text}'.",
         )
 
 

@@ -3,6 +3,7 @@
 from autotune.workload.bodies import read_body
 from autotune.workload.formats.common import model_of
 from autotune.workload.jsontext import structure
+from autotune.workload.parts import UnknownPart
 from autotune.workload.row import Broken, Draft, Format, NoRequest, Row
 from autotune.workload.sessions.marks import FINE_BLOCK_TOKENS, block_ids, message_marks
 
@@ -13,11 +14,10 @@ LINE_START = '{"recorded_at"'
 def read(row: Row) -> Draft:
     if error := row.text("error"):
         raise NoRequest(f"the request failed: {error[:80]}")
-    body = Row(structure(row, "body", dict))
+    body, length = Row(structure(row, "body", dict)), row.tokens("input_tokens")
     if body.fields:
-        draft = read_body(row.text("url"), body)
-        draft.marks = message_marks(draft.messages) if draft.messages else ()
-    elif length := row.tokens("input_tokens"):
+        draft = _call(row, body, length)
+    elif length:
         draft = _lengths(row, length)
     else:
         raise NoRequest("the server did not report its length")
@@ -25,6 +25,19 @@ def read(row: Row) -> Draft:
     draft.time, draft.time_unit = row.get("recorded_at"), "s"
     # Recordings without durations were replayed call by call, and stored studies of them depend on that.
     draft.is_linked = row.has("duration_s")
+    return draft
+
+
+def _call(row: Row, body: Row, length: int | None) -> Draft:
+    """A server may have taken a part that is not understood here. One such call does not spoil a recording."""
+    try:
+        draft = read_body(row.text("url"), body)
+    except UnknownPart as error:
+        if not length:
+            raise NoRequest(error.cause) from None
+        notice = "Calls with content parts that are not understood are replayed as their lengths."
+        return Draft(input_tokens=length, model=model_of(body), notice=notice)
+    draft.marks = message_marks(draft.messages) if draft.messages else ()
     return draft
 
 

@@ -12,8 +12,7 @@ _RESULTS = ("observation", "tool", "function", "functionresponse", "toolresponse
 
 def read(row: Row) -> Draft:
     turns = [_message(messages.turn_of(item)) for item in structure(row, "conversations", list)]
-    if turns and turns[0]["role"] != "system":
-        turns = messages.system_prompt(row) + turns
+    turns = messages.with_system_prompt(row, turns)
     draft = complete(messages.cut_conversation(turns), row)
     # The model of a shared chat is the one that answered then, not the one to tune.
     draft.model = None

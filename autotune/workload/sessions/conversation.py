@@ -35,7 +35,7 @@ def turns(draft: Draft) -> list[Draft]:
         replace(draft, messages=history[:length], answer=history[length], output_tokens=None, params=params)
         for length in lengths
     ]
-    drafts.append(draft)
+    drafts.append(replace(draft))
     for item in draft.later:
         _append_turn(drafts, *read_turn(item))
     for position, turn in enumerate(drafts):
