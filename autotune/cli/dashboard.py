@@ -1,6 +1,7 @@
 """`autotune dashboard`"""
 
 import contextlib
+import warnings
 from typing import Annotated
 
 from typer import Option
@@ -22,8 +23,10 @@ def dashboard(
 
     server, address = dashboard_server(find_study(open_database(db), name), port)
     interrupt_on_signals()
+    # Its plots warn of few trials whenever a page is opened.
+    warnings.filterwarnings("ignore", category=UserWarning, module="optuna")
     with server, contextlib.suppress(KeyboardInterrupt):
         say(f"The dashboard is at {address}")
         number = server.server_port
-        say(f"From another computer: ssh -L {number}:127.0.0.1:{number} THIS_HOST. Ctrl-C stops it.", "dim")
+        say(f"From another computer: `ssh -L {number}:127.0.0.1:{number} THIS_HOST`. Ctrl-C stops it.", "dim")
         server.serve_forever()

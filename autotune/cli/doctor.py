@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import say
+from autotune.cli.console import say, say_verbatim
 
 
 def doctor(
@@ -44,7 +44,7 @@ def doctor(
     faultless = not found.errors and not found.warnings
     if found.safer:
         say("\nA safer command:\n", "bold")
-        say(found.safer.shell(wrap=True), "cyan")
+        say_verbatim(found.safer.shell(wrap=True), "cyan")
     elif faultless and found.unknowns:
         say("No fault was found, but part of this command could not be judged: see the notes.", "yellow")
     elif faultless and command:

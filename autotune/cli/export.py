@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli import options as o
-from autotune.cli.console import err, say, warn
+from autotune.cli.console import err, say, say_verbatim, warn
 
 
 def export(
@@ -22,6 +22,7 @@ def export(
     """Print the recommended command, and nothing else, on stdout."""
     from autotune.cli.stored import read_study
     from autotune.report.export import recommend, render
+    from autotune.report.text.advice import confirm_command
 
     study, _ = read_study(db, name, goal, latency, slo)
     chosen = recommend(study, trial)
@@ -32,5 +33,8 @@ def export(
     sys.stdout.flush()
     for line in chosen.advice:
         say(line, "dim", to=err)
+    confirm = confirm_command(study)
     for caveat in chosen.caveats:
-        warn(caveat)
+        warn(note := caveat.removesuffix(f" {confirm}"))
+        if note != caveat:
+            say_verbatim(f"  {confirm}", to=err)

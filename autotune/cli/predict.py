@@ -37,8 +37,12 @@ def predict(
     from rich.table import Table
 
     from autotune.cli.stored import read_study
+    from autotune.core.objective import Axis
     from autotune.engine.command import describe_settings
     from autotune.replay.load import Load, choose_loads
+    from autotune.report.summary import bottleneck_summary
+    from autotune.report.text.lines import axes_of
+    from autotune.report.text.marks import axis_meaning
     from autotune.report.whatif import what_if
     from autotune.units import format_duration
     from autotune.verdict.judge import judge
@@ -59,19 +63,29 @@ def predict(
     answer = what_if(study, command, [Load(kind, level) for level in levels], rows)
     changes = command.changes_from(spec.baseline)
     if json:
-        print_json({"predicted": True, "settings": changes, "load_kind": kind, **asdict(answer)})
+        facts = {"predicted": True, "settings": changes, "load_kind": kind, "bottleneck": bottleneck_summary(study)}
+        print_json(facts | asdict(answer))
         return
     say(f"Predicted, not measured, for {describe_settings(changes) or 'the baseline'}\n", "bold")
+    # The study's own latencies, and a usual one for each measure that those leave out.
+    axes, usual = axes_of(study), (Axis("ttft", 95), Axis("tpot", 50), Axis("e2e", 95))
+    axes += [axis for axis in usual if all(axis.measure != own.measure for own in axes)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in (kind, "tokens/s", "ttft.p95", "tpot.p50", "e2e.p95"):
+    for heading in (kind, "tokens/s", *map(str, axes)):
         table.add_column(heading, justify="right")
     for each in answer.predictions:
-        figures = each.ttft["p95"], each.tpot["p50"], each.e2e["p95"]
-        times = ("-" if seconds is None else format_duration(seconds) for seconds in figures)
+        times = ("-" if seconds is None else format_duration(seconds) for seconds in map(each.figure, axes))
         table.add_row(f"{each.load:g}", f"{each.output_tokens_per_s:,.1f}", *times)
     out.print(table)
+    for axis in axes:
+        say(f"  {axis}: {axis_meaning(axis)}", "dim")
+    for each in answer.predictions:
+        if each.misses:
+            say(f"At {Load(kind, each.load)} it would miss {' and '.join(each.misses)}.", "yellow")
     errors = " and ".join(f"{share:.1%} for {figure}" for figure, share in answer.error.items())
     say(f"\nThe model's median error is {errors}, on each of {answer.trials} trials when fitted without it.")
+    if measured := bottleneck_summary(study):
+        say(f"As measured in trial {measured['trial']}, what limits it is {measured['limiter']}.")
     for caveat in answer.caveats:
         say(f"Note: {caveat}", "yellow")
 

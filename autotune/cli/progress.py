@@ -14,7 +14,8 @@ from rich.text import Text
 from autotune.cli.console import err, out, printable, say, warn
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.report.text.lines import result_line
+from autotune.report.text.lines import axes_of, result_line
+from autotune.report.text.marks import legend, remarks
 from autotune.report.text.narration import Narrator
 from autotune.units import format_duration
 
@@ -57,6 +58,7 @@ class Progress(Narrator):
     def __init__(self) -> None:
         super().__init__()
         self._lines: dict[str, _Line] = {}
+        self._explained = set[str]()
         self._began = self._said = time.monotonic()
 
     def __rich__(self) -> Group:
@@ -101,3 +103,8 @@ class Progress(Narrator):
     def result(self, study: Study, measurement: Measurement) -> None:
         self._said = time.monotonic()
         say(result_line(study, measurement), STATE_STYLES[measurement.state])
+        axes = [] if measurement.failure else axes_of(study)
+        for word, meaning in legend(study, remarks(study, measurement), axes).items():
+            if word not in self._explained:
+                self._explained.add(word)
+                say(f"  {word}: {meaning}", "dim")

@@ -1,25 +1,25 @@
 """A study's trials, front and verdict in the terminal."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from autotune.cli.console import out, printable, say
+from autotune.cli.console import say, say_verbatim
 from autotune.cli.progress import STATE_STYLES
+from autotune.cli.trial_table import RECOMMENDED, print_table
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.engine.rules import gpus_used
+from autotune.report.bottleneck import bottleneck, focus_of
+from autotune.report.engine_time import engine_time
 from autotune.report.summary import choices
-from autotune.report.text.lines import axis_name, drift_marks, marks
+from autotune.report.text.lines import axes_of
+from autotune.report.text.marks import CHOICES, legend, remarks
 from autotune.report.text.verdict import explain
 from autotune.units import count, format_duration
-from autotune.verdict.front import front
+from autotune.verdict.front import front, nearest_miss
 from autotune.verdict.judge import judge
 
 _SHOWN_TRIALS = 200
+_SHOWN_USES = 3
 
 
 def print_status(study: Study) -> None:
@@ -27,27 +27,40 @@ def print_status(study: Study) -> None:
     tally = ", ".join(f"{number} {state}" for state, number in states.most_common()) or "no trials"
     spent = f"{count(len(study.launches), 'launch')}, {format_duration(study.engine_s)} of engine time"
     say(f"Study {study.name}: {tally}; {spent}", "bold")
+    if uses := list(engine_time(study).items())[:_SHOWN_USES]:
+        say(f"Of that time: {', '.join(f'{seconds / study.engine_s:.0%} {use}' for use, seconds in uses)}.", "dim")
 
 
-def print_trials(study: Study) -> None:
+def print_trials(study: Study) -> dict[str, str]:
+    """Returns the legend that it printed."""
     shown = study.trials[-_SHOWN_TRIALS:]
-    notes = {trial.number: ["over the limits"] for trial in study.measured if not study.is_feasible(trial)}
-    _print_table(study, "Trials" if len(shown) == len(study.trials) else f"The last {len(shown)} trials", shown, notes)
-    for trial in shown:
-        if trial.failure:
-            say(
-                f"Trial {trial.number} is {trial.state}: {trial.failure.reason}",
-                STATE_STYLES[trial.state],
-            )
+    explained = _print_trials(
+        study, "Trials" if len(shown) == len(study.trials) else f"The last {len(shown)} trials", shown, {}, {}
+    )
+    failures = [(trial, trial.failure) for trial in shown if trial.failure]
+    if failures:
+        say()
+    for trial, failure in failures:
+        say(f"Trial {trial.number} is {trial.state}: {failure.reason}", STATE_STYLES[trial.state])
+    return explained
 
 
-def print_verdict(study: Study) -> None:
-    notes: dict[int, list[str]] = {}
-    verdict = judge(study)
-    for name, trial in (({"verdict": verdict.winner} if verdict else {}) | choices(study)).items():
-        notes.setdefault(trial.number, []).append(name)
-    _print_table(study, "Front: no other trial beats these on both counts", front(study), notes)
-    words = explain(study)
+def print_verdict(study: Study, explained: Mapping[str, str] | None = None) -> None:
+    """It ends in the command that confirms the verdict, if that is due. Its legend leaves out what is `explained`."""
+    verdict, words = judge(study), explain(study)
+    names = defaultdict(list)
+    if verdict and verdict.answer != "no answer yet":
+        names[verdict.winner.number].append(RECOMMENDED)
+    if len(best := front(study)) > 1:
+        for name, trial in choices(study).items():
+            names[trial.number].append(CHOICES[name])
+    if best:
+        title = "Front (the best trials): no other has both more throughput and lower latency"
+        if verdict and verdict.winner.number not in {trial.number for trial in best}:
+            title, best = "Front (the best trials), and the recommended trial", [*best, verdict.winner]
+        _print_trials(study, title, best, names, explained or {})
+    elif miss := nearest_miss(study):
+        _print_trials(study, "The trial that came closest to the limits", [miss], names, explained or {})
     say()
     say(
         words.headline,
@@ -55,53 +68,40 @@ def print_verdict(study: Study) -> None:
     )
     for line in words.details:
         say(line)
+    if focus := focus_of(study):
+        say(bottleneck(study, focus).line)
     if words.command:
-        say()
-        say(words.command.shell(wrap=True), "cyan")
-        say()
+        say_verbatim(f"\n{words.command.shell(wrap=True)}\n", "cyan")
     for line in words.client:
         say(line)
-    for caveat in words.caveats:
-        say(f"Note: {caveat}", "yellow")
+    for note in words.notes:
+        say(f"Note: {note}", "yellow")
+    if words.confirm:
+        say_verbatim(f"  {words.confirm}", "cyan")
 
 
-def _print_table(study: Study, title: str, trials: Sequence[Measurement], notes: dict[int, list[str]]) -> None:
+def _print_trials(
+    study: Study,
+    title: str,
+    trials: Sequence[Measurement],
+    names: Mapping[int, Sequence[str]],
+    explained: Mapping[str, str],
+) -> dict[str, str]:
     if not trials:
-        return
-    flags = list(dict.fromkeys(name for trial in trials for name in trial.settings))
-    per_gpu = any(gpus_used(trial.command) > 1 for trial in trials)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in (
-        "trial",
-        *(flag.removeprefix("max-num-") for flag in flags),
-        study.spec.load_kind,
-        "tokens/s",
-        *["per GPU"] * per_gpu,
-        axis_name(study),
-    ):
-        table.add_column(Text(printable(heading)), justify="right", overflow="fold")
-    table.add_column("")
-    for trial in trials:
-        complete = not trial.failure
-        remarks = ["baseline"] * trial.baseline + [trial.state] * (not complete) + notes.get(trial.number, [])
-        cells = [
-            str(trial.number),
-            *(str(trial.settings.get(flag, _own(study, flag))) for flag in flags),
-            f"{trial.load:g}",
-            f"{trial.result.throughput:,.1f}" if complete else "",
-            *[f"{trial.result.throughput / gpus_used(trial.command):,.1f}" if complete else ""] * per_gpu,
-            format_duration(study.latency(trial.result)) if complete else "",
-            ", ".join(remarks + drift_marks(study, trial) + marks(trial)),
+        return {}
+    notes = {
+        trial.number: [
+            *["baseline"] * trial.baseline,
+            *[trial.state] * bool(trial.failure),
+            *names.get(trial.number, ()),
+            *remarks(study, trial),
         ]
-        style = "bold" if "verdict" in remarks else STATE_STYLES[trial.state]
-        table.add_row(*(Text(printable(cell)) for cell in cells), style=style)
+        for trial in trials
+    }
     say(f"\n{title}", "bold")
-    if not out.is_terminal:
-        out.width = max(out.width, 160)
-    out.print(table)
-
-
-def _own(study: Study, flag: str) -> object:
-    """What a trial that does not change the flag runs with."""
-    value = study.spec.baseline.get(flag)
-    return "default" if value is None else value
+    headings = print_table(study, trials, notes)
+    meanings = legend(study, [*headings, *(note for each in notes.values() for note in each)], axes_of(study))
+    for word, meaning in meanings.items():
+        if word not in explained:
+            say(f"  {word}: {meaning}", "dim")
+    return meanings

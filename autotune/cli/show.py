@@ -18,6 +18,7 @@ def show(
     from autotune.cli.results import print_status, print_trials, print_verdict
     from autotune.cli.stored import read_study
     from autotune.report.summary import summary
+    from autotune.report.text.ending import ending
 
     study, store = read_study(db, name, goal, latency, slo)
     study = study.judged_by(study.spec.objective.priced(target_rate, price))
@@ -25,9 +26,9 @@ def show(
         print_json(summary(study, store))
         return
     print_status(study)
-    if (runner := store.runner()) is not None:
+    runner = store.runner()
+    if runner is not None:
         say(f"Running as process {runner}. {study.activity or 'Starting'}...", "cyan")
-    elif any(not launch.ended for launch in study.launches):
-        say("The last run was cut short. Run the same `autotune study` command to resume.", "yellow")
-    print_trials(study)
-    print_verdict(study)
+    elif text := ending(study, running=False).text:
+        say(text, "yellow")
+    print_verdict(study, explained=print_trials(study))

@@ -1,6 +1,5 @@
 """`autotune study`"""
 
-import sys
 from typing import Annotated
 
 from typer import Exit, Option
@@ -166,7 +165,6 @@ def study(
 
     from autotune.cli.progress import Progress
     from autotune.cli.results import print_status, print_verdict
-    from autotune.report.text.caveats import confirming_options
     from autotune.tuner.options import Options
     from autotune.tuner.run import open_run
     from autotune.verdict.judge import judge
@@ -186,30 +184,9 @@ def study(
     print_status(ended)
     print_verdict(ended)
     verdict = judge(ended)
-    if verdict and not verdict.confirmed and verdict.answer != "no answer yet":
-        say(f"  {_confirming_command(confirming_options(ended, verdict), len(command or ()))}")
     if not verdict:
         raise Exit(1)
     say(
         "\nNext: `autotune export` prints the command; `autotune report` and `autotune dashboard` show why.",
         "dim",
     )
-
-
-def _confirming_command(rounds: list[str], command_words: int) -> str:
-    """This run's own command line, with its secrets as variables, and with `rounds` for its --confirm."""
-    import shlex
-
-    from autotune.engine.parse import parse_command
-    from autotune.engine.secrets import hide_secrets
-    from autotune.store.location import without_password
-
-    own = sys.argv[1 : len(sys.argv) - command_words]
-    own = [without_password(word) for word in own if word not in ("--", "--confirm-only", "--retry")]
-    if rounds:
-        at = own.index("--confirm") if "--confirm" in own else len(own)
-        own[at : at + 2] = rounds
-    text = shlex.join(["autotune", *own, "--confirm-only"])
-    if not command_words:
-        return text
-    return f"{text} -- {hide_secrets(parse_command(sys.argv[-command_words:])[0])[0].shell()}"

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -40,6 +40,10 @@ class Study:
     checks: tuple[Measurement, ...] = ()
     confirmations: tuple[Confirmation, ...] = ()
     activity: str | None = None
+    database: str | None = field(default=None, compare=False)
+    """Where it is stored, without any password."""
+    stored_objective: Objective | None = field(default=None, compare=False)
+    """Set while it is judged by another."""
 
     def with_entries(self, entries: Iterable[Entry]) -> Self:
         study = self
@@ -78,7 +82,11 @@ class Study:
         return replace(trial, outcome=replace(trial.result, throughput=rate))
 
     def judged_by(self, objective: Objective) -> Self:
-        return replace(self, spec=replace(self.spec, objective=objective))
+        stored = self.stored_objective or self.spec.objective
+        return replace(self, spec=replace(self.spec, objective=objective), stored_objective=stored)
+
+    def as_stored(self) -> Self:
+        return self.judged_by(self.stored_objective) if self.stored_objective else self
 
     def counts(self, measurement: Measurement) -> bool:
         """Whether it stands as evidence today. What does not count is measured again, if it is still wanted."""

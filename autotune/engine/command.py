@@ -222,6 +222,14 @@ def same(first: Value | None, second: Value | None) -> bool:
     return str(first) == str(second) if None in numbers else numbers[0] == numbers[1]
 
 
+def spelt(name: str, value: Value) -> Value:
+    """A number of bytes as a person writes it, if vLLM reads that as the very same number: 32G."""
+    if not name.endswith("-bytes") or isinstance(value, bool) or not isinstance(value, int) or value <= 0:
+        return value
+    units = {"G": 2**30, "g": 10**9, "M": 2**20, "m": 10**6}
+    return next((f"{value // size}{unit}" for unit, size in units.items() if value % size == 0), value)
+
+
 def describe_settings(settings: Mapping[str, Value]) -> str:
     def describe(name: str, value: Value) -> str:
         if name == CHECKPOINT:
@@ -230,4 +238,4 @@ def describe_settings(settings: Mapping[str, Value]) -> str:
             return f"({name} unset)"
         return f"{name}={shlex.quote(str(value))}" if is_variable(name) else shlex.join(Flag.of(name, value).words)
 
-    return " ".join(describe(name, value) for name, value in settings.items())
+    return " ".join(describe(name, spelt(name, value)) for name, value in settings.items())

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from autotune.engine.command import UNSET, Flag, Settings, Value, is_variable, parse_value, same, to_number
+from autotune.engine.command import UNSET, Flag, Settings, Value, is_variable, parse_value, same, spelt, to_number
 from autotune.engine.flags import Catalogue, problem_with
 from autotune.engine.harmless import is_harmless_choice
 from autotune.engine.live import SEQS, TOKENS
@@ -114,6 +114,7 @@ def every_setting(space: Space) -> Iterator[Settings]:
 
 def describe_space(space: Space) -> list[str]:
     return [
-        f"{name} = " + ", ".join(json.dumps(value) if isinstance(value, bool) else str(value) for value in values)
+        f"{name} = "
+        + ", ".join(json.dumps(value) if isinstance(value, bool) else str(spelt(name, value)) for value in values)
         for name, values in space.items()
     ]

@@ -10,7 +10,7 @@ import numpy as np
 Measure = Literal["ttft", "tpot", "e2e"]
 
 # Past these the client, not the server, sets the pace or blurs the timings.
-_BUSY_SHARE = 0.85
+BUSY_SHARE = 0.85
 _LATE_S = 0.05
 # A wait that grows by this share of the time is a backlog.
 _GROWTH = 0.02
@@ -188,4 +188,4 @@ def summarise(
 
 
 def is_client_limited(cpu_share: float, lag_s: float, e2e: Spread) -> bool:
-    return cpu_share > _BUSY_SHARE or lag_s > max(_LATE_S, 0.05 * (e2e.p50 or 0))
+    return cpu_share > BUSY_SHARE or lag_s > max(_LATE_S, 0.05 * (e2e.p50 or 0))

@@ -14,7 +14,7 @@ from autotune.replay.calls import Call, Sampling, cycle, fit_to_context, make_ca
 from autotune.replay.client import Pass, Replay
 from autotune.replay.load import Load, LoadKind
 from autotune.replay.sessions import whole_sessions
-from autotune.replay.watch import EngineUse, EngineWatch
+from autotune.replay.watch import EngineUse, EngineWatch, client_holds_back
 from autotune.units import count, format_duration
 from autotune.workload import Workload
 
@@ -101,12 +101,17 @@ def run_pass(
     for error, times in errors.most_common(3):
         line = next(timing.line for timing in result.timings if timing.error == error)
         problems.append(scrub(f"{count(times, 'request')} failed, the first from line {line}: {error}"))
-    metrics = result.metrics
-    if metrics.client_limited:
+    metrics, use = result.metrics, watch.use()
+    if client_holds_back(metrics, use):
         problems.append(
             f"The client was the bottleneck ({metrics.client_cpu:.0%} of a core, p99 send lag "
             f"{format_duration(metrics.send_lag_p99)}), so the server may be faster than this. "
             "Give the client a core of its own, or lower the load."
+        )
+    elif metrics.client_limited:
+        problems.append(
+            f"Some requests were sent late (p99 send lag {format_duration(metrics.send_lag_p99)}), which adds to "
+            "their latencies. Give the client a core of its own."
         )
     if metrics.buffered:
         problems.append(
@@ -115,4 +120,4 @@ def run_pass(
         )
     if metrics.kept_up is False:
         problems.append("The server fell behind the arrivals, so its latency grows with the length of the pass.")
-    return result, watch.use(), problems
+    return result, use, problems

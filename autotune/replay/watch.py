@@ -7,6 +7,7 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from autotune.engine.endpoint import Counters, Endpoint
+from autotune.replay.metrics import BUSY_SHARE, Metrics
 
 if TYPE_CHECKING:  # Commands that only read a study are spared the openai client's import.
     from autotune.replay.client import Replay
@@ -14,6 +15,8 @@ if TYPE_CHECKING:  # Commands that only read a study are spared the openai clien
 DEFAULT_STALL_S = 120
 # A scrape costs the server about 10 ms, which it takes from the streams.
 _INTERVAL_S = 1.0
+# As a share of the time that an answer takes.
+_VERY_LATE = 0.25
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class EngineUse:
     def is_full(self) -> bool:
         """Whether the KV cache held requests back. It is sampled, so a full one is rarely seen at exactly 100%."""
         return self.preemptions > 0 or (self.peak_kv_use >= 0.9 and self.peak_waiting > 0)
+
+
+def client_holds_back(metrics: Metrics, engine: EngineUse | None) -> bool:
+    """Late sends only blur the timings, unless they are very late and the engine has no queue to work from."""
+    is_starved = metrics.send_lag_p99 > _VERY_LATE * (metrics.e2e.p50 or 0) and not (engine and engine.peak_waiting)
+    return metrics.client_limited and (metrics.client_cpu > BUSY_SHARE or is_starved)
 
 
 class EngineWatch:

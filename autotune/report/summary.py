@@ -7,15 +7,22 @@ from autotune.core.gain import Gain
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.rules import gpus_used
-from autotune.report.text.changes import best_of_each_kind, levers_left, worths
+from autotune.report.bottleneck import bottleneck, focus_of
+from autotune.report.engine_time import engine_time
+from autotune.report.text.changes import best_of_each_kind, levers_left
 from autotune.report.text.client import client_timeout_s, job_seconds
-from autotune.report.text.lines import marks, point
+from autotune.report.text.ending import ending
+from autotune.report.text.lines import point
+from autotune.report.text.marks import marks
+from autotune.report.text.unsafe import lowest_first
 from autotune.report.text.verdict import explain
+from autotune.report.worth import worths
 from autotune.store.store import Store
 from autotune.verdict.edge import Edge
 from autotune.verdict.fleet import fleets
 from autotune.verdict.front import best_for, eligible, front, nearest_miss
 from autotune.verdict.judge import Verdict, judge
+from autotune.verdict.standing import untried
 
 Json = dict[str, Any]
 
@@ -24,9 +31,11 @@ def summary(study: Study, store: Store) -> Json:
     spec, verdict = study.spec, judge(study)
     running = store.runner() is not None
     miss = None if eligible(study, study.feasible) else nearest_miss(study)
+    unsafe = (trial for trial in study.counted if trial.state == "unsafe")
     return {
         "name": study.name,
         "running": running,
+        "ending": asdict(ending(study, running)),
         "activity": study.activity if running else None,
         "model": spec.baseline.model,
         "engine_version": spec.engine_version,
@@ -47,6 +56,10 @@ def summary(study: Study, store: Store) -> Json:
         "memory_floor": spec.floor,
         "launches": len(study.launches),
         "engine_seconds": study.engine_s,
+        "engine_seconds_by_use": engine_time(study),
+        "untried": untried(study),
+        "unsafe": [each.number for each in lowest_first(study, unsafe)],
+        "bottleneck": bottleneck_summary(study),
         "trials": [trial_summary(study, trial) | {"log": _log(store, trial)} for trial in study.trials],
         "front": [trial.number for trial in front(study)],
         "choices": {name: trial.number for name, trial in choices(study).items()},
@@ -54,6 +67,13 @@ def summary(study: Study, store: Store) -> Json:
         "answer": verdict.answer if verdict else None,
         "verdict": verdict and verdict_summary(study, verdict),
     }
+
+
+def bottleneck_summary(study: Study) -> Json | None:
+    if not (focus := focus_of(study)):
+        return None
+    found = bottleneck(study, focus)
+    return asdict(found) | {"evidence": dict(found.evidence)}
 
 
 def choices(study: Study) -> dict[str, Measurement]:
@@ -135,7 +155,9 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "gain_from_flags": interval(decision.from_flags),
         "gain_from_load": interval(decision.from_load),
         "throughput_change": interval(decision.throughput),
-        "worth": worths(study, winner, verdict.metric),
+        "worth": {
+            name: each.gain.ratio for name, each in worths(study, verdict).items() if each.gain and not each.instead
+        },
         "best_lossless": lossless and lossless.number,
         "best_lossy": lossy and lossy.number,
         "not_tried": levers_left(study, winner),
@@ -152,5 +174,7 @@ def verdict_summary(study: Study, verdict: Verdict) -> Json:
         "sessions": (sessions := verdict.at_load[0].metrics.sessions) and asdict(sessions),
         "cache_hit_rate": (engine := verdict.at_load[0].engine) and engine.cache_hit_rate,
         "summary": words.headline,
+        "details": words.details,
         "caveats": words.caveats,
+        "confirm_command": words.confirm,
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import get_args
 
 from autotune.core.measurement import Measurement
 from autotune.core.objective import Axis
@@ -15,6 +16,8 @@ from autotune.errors import InputError
 from autotune.planner.search.model import EngineModel, Miss, modelled_limits, predicted
 from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load
+from autotune.replay.metrics import Measure
+from autotune.report.text.lines import axes_of
 from autotune.units import count
 from autotune.workload import Workload
 
@@ -30,6 +33,12 @@ class Prediction:
     tpot: dict[str, float | None]
     e2e: dict[str, float | None]
     preemptions: int
+    misses: list[str]
+    """The study's limits that it would be over."""
+
+    def figure(self, axis: Axis) -> float | None:
+        figures: dict[str, float | None] = getattr(self, axis.measure)
+        return figures[axis.statistic]
 
 
 @dataclass(frozen=True)
@@ -61,24 +70,26 @@ def what_if(study: Study, command: ServeCommand, loads: Sequence[Load], workload
         str(study.spec.objective.latency): math.expm1(median(abs(miss.latency) for miss in misses)),
     }
     slots = _slots(workload, work, study.spec.output_tokens) if workload else list(work.slots)
+    axes = [*(Axis(measure, share) for measure in get_args(Measure) for share in (50, 95, 99)), *axes_of(study)]
     predictions = []
     for load in loads:
         # Long enough to reach a steady state, at loads that the study's own sample could not fill.
         enough = slots if load.kind == "speed" else cycle(slots, max(len(slots), 2 * int(load.level)))
         forecast = model.forecast(modelled_limits(study, command, load), load, enough)
         ttft, tpot, e2e = (
-            {f"p{share}": predicted(forecast, Axis(measure, share)) for share in (50, 95, 99)}
-            for measure in ("ttft", "tpot", "e2e")
+            {axis.statistic: predicted(forecast, axis) for axis in axes if axis.measure == measure}
+            for measure in get_args(Measure)
         )
+        over = [str(slo) for slo in study.spec.objective.slos if (predicted(forecast, slo.axis) or 0) > slo.seconds]
         predictions.append(
-            Prediction(load.level, forecast.long_job_tokens_per_s, ttft, tpot, e2e, forecast.preemptions)
+            Prediction(load.level, forecast.long_job_tokens_per_s, ttft, tpot, e2e, forecast.preemptions, over)
         )
     caveats = ["Memory is not predicted, so this says nothing about safety."]
     if workload or any(load.kind != study.spec.load_kind or load.level > work.loads[-1] for load in loads):
         caveats.append("This lies outside what was measured, so the real error may be larger.")
     if context := work.sampling.context:
-        over = sum(slot.prompt_tokens >= context for slot in slots)
-        caveats += [f"{count(over, 'request')} would not fit the context of {context:,} tokens."] * bool(over)
+        too_long = sum(slot.prompt_tokens >= context for slot in slots)
+        caveats += [f"{count(too_long, 'request')} would not fit the context of {context:,} tokens."] * bool(too_long)
     return Answer(predictions, len(trials), error, caveats)
 
 

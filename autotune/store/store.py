@@ -116,7 +116,7 @@ class Store:
         row = {"name": self.name, "spec": encode(spec), "updated": time.time(), "workload_hash": spec.workload.digest}
         with self.database.writing() as connection:
             connection.execute(tables.studies.insert().values(**row, **origin))
-        return Study(self.name, spec)
+        return Study(self.name, spec, database=str(self.database))
 
     def delete(self) -> None:
         with self.database.writing() as connection:
@@ -157,6 +157,7 @@ class Store:
             tuple(map(measurement, rows.checks)),
             tuple(decode(Confirmation, row) for row in rows.confirmations),
             own.activity and scrubbing.text(own.activity),
+            str(self.database),
         )
         return format1.with_verdicts(study, stored) if is_old else study.restated()
 

@@ -255,7 +255,7 @@ def test_a_budget_that_cannot_hold_the_rounds_says_so_and_how_to_confirm(project
     options = ("--tune", "max-num-seqs=4", "--concurrency", "4", "--budget", "12s", "--confirm", "4")
     done = project.study(*options, serve=("--max-num-seqs", "1"))
     assert done.stdout.index("the budget cannot hold") < done.stdout.index("Trial 0")
-    assert "--confirm-only -- vllm serve ./tiny --max-num-seqs 1" in done.stdout
+    assert "autotune confirm --name " in done.stdout
     assert not project.show()["verdict"]["confirmed"]
     project.fake()
     project.study(*options, "--confirm-only", serve=("--max-num-seqs", "1"))

@@ -104,7 +104,7 @@ def test_a_study_that_stored_them_shows_none_and_loses_them_when_it_resumes(proj
     with contextlib.closing(sqlite3.connect(store.database.path)) as connection, connection:
         connection.execute("update autotune_requests set error = 'HTTP 500: SEKRETpass' where position = 0")
         connection.execute("update autotune_launches set record = json_set(record, '$.reason', 'SEKRETplain')")
-        assert "SEKRET" in str(connection.execute("select * from study_system_attributes").fetchall())
+        assert "SEKRET" in str(connection.execute("select * from study_user_attributes").fetchall())
     assert "SEKRET" not in repr(store.load()) + all_that_is_shown(project) + on_the_dashboard(project)
 
     assert "Resuming" in run(project, "--trials", "2")

@@ -75,6 +75,11 @@ def within(old, new):
     return old if isinstance(old, float) and new == pytest.approx(old, rel=1e-9) else new
 
 
+def without_advice(text):
+    """The release had no `autotune confirm` to name."""
+    return re.sub(r'To confirm it, run[^"\n]*', "", text)
+
+
 def assert_prints_the_same(project, name, db):
     def printed(*words):
         text = invoke(project, *words, "--name", name, "--db", db).stdout
@@ -89,11 +94,14 @@ def assert_prints_the_same(project, name, db):
     # The release printed its 96% and 99% intervals as 95% ones.
     for verdict in (shown["verdict"], old["show"]["verdict"]):
         verdict["summary"] = verdict["summary"].replace("96% interval", "95% interval")
+    for verdict in (shown["verdict"], old["show"]["verdict"]):
+        verdict["caveats"] = list(map(without_advice, verdict["caveats"]))
     assert within(old["show"], shown) == old["show"]
     exports = {format: printed("export", "--format", format) for format in pin.FORMATS}
     # The release's unit lacked a PATH.
     exports["systemd"] = re.sub(r"Environment=PATH=.*\n", "", exports["systemd"])
-    assert exports == old["exports"]
+    for format, text in exports.items():
+        assert without_advice(text) == without_advice(old["exports"][format])
     rows, old_rows = (
         list(csv.reader(io.StringIO(text))) for text in (autotune.open_study(db, name).to_csv(), old["csv"])
     )

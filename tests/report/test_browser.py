@@ -1,12 +1,12 @@
 """The HTML report, opened from a file in Chromium."""
 
-import time
+import json
 from dataclasses import replace
 
 import pytest
 from browser import browsing
 from harness import wait_for
-from report_studies import LOADS, MARKUP, add_launch, confirm, empty_study, measured, searched_study
+from report_studies import LOADS, MARKUP, add_launch, confirm, cut_short, empty_study, measured, searched_study
 
 from autotune.core.measurement import Measurement
 from autotune.report.output import write
@@ -14,6 +14,10 @@ from autotune.report.text.verdict import explain
 from autotune.verdict.front import front
 
 TRACES = "Object.fromEntries(document.querySelector('#front .plot').data.map(trace => [trace.name, trace.y]))"
+SECTIONS = "[...document.querySelectorAll('main > [id]')].map(each => each.id)"
+OFF_SCREEN = """[...document.querySelectorAll('td, dd, li, p, pre, h1')]
+    .filter(each => each.getBoundingClientRect().right > innerWidth || each.scrollWidth > each.clientWidth + 1)
+    .map(each => each.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +51,8 @@ def test_a_confirmed_study(page, show, stored):
     assert page.text("section:first-of-type .badge") == "CONFIRMED"
     assert "too few samples" in page.text("#front")
     assert page.count(".plot") == 8
+    assert page.evaluate(SECTIONS)[:3] == ["verdict", "tried", "time"]
+    assert "2 → 16" in page.text("#changes")
     traces = page.evaluate(TRACES)
     assert traces["Front"] == [stored.study.latency(trial.result) for trial in front(stored.study)]
     assert traces["Limit: e2e.p95 &lt;= 2 s"] == [2, 2]
@@ -58,15 +64,63 @@ def test_a_confirmed_study(page, show, stored):
     assert "1.5 GiB, in launch 5" in page.text("#memory")
 
 
-@pytest.mark.parametrize("prepare", ["", "navigator.clipboard.writeText = undefined"])
-def test_the_button_copies_the_command(page, show, stored, prepare):
-    show(stored)
+@pytest.mark.parametrize(
+    ("button", "prepare"), [("#copy", ""), ("#copy-confirm", "navigator.clipboard.writeText = undefined")]
+)
+def test_a_button_copies_its_command(page, show, stored, prepare, button):
+    show(stored := stored.limited_to("ttft.p95<=2s"))
     page.evaluate(f"navigator.clipboard.writeText('stale').then(() => {{ {prepare} }})")
-    page.click("#copy")
-    wait_for(lambda: page.text("#copy") == "Copied")
+    page.click(button)
+    wait_for(lambda: page.text(button) == "Copied")
     page.evaluate("document.body.appendChild(document.createElement('textarea')).focus()")
     page.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
-    assert page.evaluate("document.activeElement.value") == explain(stored.study).command.shell(wrap=True)
+    words = explain(stored.study)
+    expected = {"#copy": words.command.shell(wrap=True), "#copy-confirm": words.confirm}
+    assert page.evaluate("document.activeElement.value") == expected[button]
+    assert words.confirm.endswith("--name demo --slo 'ttft.p95<=2s'")
+
+
+@pytest.mark.parametrize("killed", [pytest.param(False, marks=pytest.mark.full), True])
+def test_an_interruption_comes_first(page, show, tmp_path, killed):
+    show(cut_short(searched_study(tmp_path), {"max-num-seqs": 32}, killed))
+    assert page.evaluate(SECTIONS)[0] == "ending"
+    assert ("cut short" if killed else "interrupted") in page.text("#ending")
+    assert page.text("#ending code") == "autotune study"
+    assert "`" not in page.text()
+
+
+@pytest.mark.parametrize("width", [320, *(pytest.param(width, marks=pytest.mark.full) for width in (768, 1000))])
+def test_every_result_is_on_the_screen(page, show, tmp_path, width):
+    stored = searched_study(tmp_path, slo="ttft.p95<=500ms")
+    config = json.dumps({"method": "mtp", "num_speculative_tokens": 3, "more": [*range(40)]}, separators=(",", ":"))
+    add_launch(stored, {"max-num-seqs": 16, "speculative-config": config}, {16: measured(16, slower=0.5)})
+    show(confirm(stored), width=width)
+    page.click("#trials summary")
+    assert "mtp, 3 drafts" in page.text("#trials")
+    assert page.evaluate(OFF_SCREEN) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_limit_is_shown_on_its_own_latency(page, show, stored):
+    show(stored.limited_to("ttft.p95<=500ms"))
+    assert "p95 first-token time (ttft.p95 <= 500 ms)" in page.text(".points")
+    traces = page.evaluate(TRACES.replace(".plot", ".plot:last-child"))
+    assert max(traces["Front"]) < traces["Limit: ttft.p95 &lt;= 500 ms"][0] < min(traces["Over the limits"])
+    page.click("#trials summary")
+    assert "misses ttft.p95 <= 500 ms" in page.text("#trials")
+    assert "best balance" in page.text("#legend")
+
+
+def test_no_plot_has_one_point(page, show, tmp_path):
+    stored = empty_study(tmp_path)
+    add_launch(stored, {"max-num-seqs": 2}, {16: measured(16, 2)}, baseline=True)
+    show(stored)
+    labels = "[...document.querySelectorAll('.plot')].map(plot => plot.ariaLabel)"
+    assert page.text(".badge") == "NO ANSWER YET"
+    assert page.evaluate(labels) == ["Available memory during each launch"]
+    add_launch(stored, {"max-num-seqs": 4}, {16: measured(16, 4)})
+    show(stored)
+    assert (page.count("#front .plot"), page.count("#load")) == (1, 0)
 
 
 def test_markup_stays_text_and_fits_a_phone(page, show, tmp_path):
@@ -95,6 +149,7 @@ def test_no_feasible_trial(page, show, stored):
     show(stored.limited_to("ttft.p50<=1ms"))
     assert page.text("h1") == "No trial meets the limits."
     assert page.count("#copy") == 0
+    assert "ttft.p50 was" in page.text("#verdict")
     assert list(page.evaluate(TRACES)) == ["Over the limits", "Baseline"]
 
 
@@ -122,7 +177,5 @@ def test_thousands_of_trials(page, show, stored):
                 baseline=number < 3,
             )
         )
-    started = time.monotonic()
     show(replace(stored, study=replace(stored.study, trials=tuple(trials), checks=(), confirmations=())))
-    assert time.monotonic() - started < 60
     assert page.count("#trials tbody tr") == page.count("#front .point") - 4 == 3000

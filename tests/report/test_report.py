@@ -9,8 +9,6 @@ from harness import Project
 from report_studies import MARKUP, add_launch, confirm, empty_study, measured, searched_study
 
 import autotune
-from autotune.core.measurement import Measurement
-from autotune.report.bottleneck import bottleneck
 from autotune.report.html import tables
 from autotune.report.html.effects import Effects
 from autotune.report.output import write
@@ -89,9 +87,12 @@ def test_effects_tell_a_real_flag_from_an_idle_one(stored):
     assert from_rounds
     assert [(row[0], row[1], row[2], row[-1]) for row in rows] == [
         ("--max-num-seqs", "Mattered", "4 → 16", "2"),
-        ("--max-num-batched-tokens", "Within the noise", "2048 → 512", "2"),
+        ("--max-num-batched-tokens", "Part of what won the rounds", "2048 → 512", "2"),
         ("concurrency", "Mattered", "1 → 16", "1"),
     ]
+    unconfirmed = Effects(replace(stored.study, checks=(), confirmations=()), "throughput")
+    rows = tables.effects(unconfirmed, unconfirmed.around(judge(stored.study).winner), noise).rows
+    assert [row[1] for row in rows] == ["Mattered", "Within the noise", "Mattered"]
 
 
 def test_flags_that_changed_together_get_no_credit(tmp_path):
@@ -101,26 +102,3 @@ def test_flags_that_changed_together_get_no_credit(tmp_path):
     effects = Effects(stored.study, "throughput")
     assert [effect.largest for effect in effects.around(stored.study.trials[1])] == [None, None]
     assert not effects.noise()[1]
-
-
-def _with(outcome, **metrics):
-    return replace(outcome, metrics=replace(outcome.metrics, **metrics))
-
-
-@pytest.mark.parametrize(
-    ("limiter", "kind", "outcome"),
-    [
-        ("decode", "concurrency", measured(16)),
-        ("decode", "concurrency", replace(measured(16), engine=None)),
-        ("decode", "concurrency", measured(16, prompt=4000, answer=200, slower=0.5, cache_hit_rate=0.99)),
-        ("prefill", "concurrency", measured(16, prompt=4000, answer=5)),
-        ("KV capacity", "concurrency", measured(16, preemptions=3)),
-        ("the sequence limit", "concurrency", measured(32)),
-        ("the client", "concurrency", _with(measured(32), client_limited=True)),
-        ("the arrival rate", "speed", _with(measured(4), kept_up=True)),
-        ("decode", "speed", _with(measured(4), kept_up=False)),
-    ],
-)
-def test_bottleneck(stored, limiter, kind, outcome):
-    trial = Measurement(command=stored.study.command_for({"max-num-seqs": 16}), load=16, outcome=outcome)
-    assert bottleneck(replace(stored.study, spec=replace(stored.study.spec, load_kind=kind)), trial).limiter == limiter

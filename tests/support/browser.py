@@ -94,14 +94,25 @@ class Page:
     def count(self, selector):
         return self.evaluate(f"document.querySelectorAll({json.dumps(selector)}).length")
 
-    def click(self, selector):
-        x, y = self.evaluate(
-            f"{{ const found = document.querySelector({json.dumps(selector)});"
-            "found.scrollIntoView({block: 'center'});"
-            "const box = found.getBoundingClientRect(); [box.x + box.width / 2, box.y + box.height / 2] }"
-        )
+    def click(self, selector, text=""):
+        """On the last such element with that text, once it is there, enabled, and under the pointer."""
+        locate = f"""{{
+            const found = [...document.querySelectorAll({json.dumps(selector)})]
+                .findLast(each => each.textContent.includes({json.dumps(text)}) && !each.disabled);
+            found?.scrollIntoView({{block: 'center'}});
+            const box = found?.getBoundingClientRect(), at = box && [box.x + box.width / 2, box.y + box.height / 2];
+            at && found.contains(document.elementFromPoint(...at)) && at
+        }}"""
+        x, y = wait_for(lambda: self.evaluate(locate))
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+
+    def type(self, text):
+        self.call("Input.insertText", text=text)
+
+    def upload(self, selector, path):
+        field = self.call("Runtime.evaluate", expression=f"document.querySelector({json.dumps(selector)})")["result"]
+        self.call("DOM.setFileInputFiles", files=[str(path)], objectId=field["objectId"])
 
     def screenshot(self, path):
         size = self.call("Page.getLayoutMetrics")["cssContentSize"]
@@ -116,6 +127,7 @@ class Page:
 
     @property
     def requests(self):
+        self.evaluate("true")  # Events are read only while an answer is awaited.
         urls = (event["request"]["url"] for event in self._seen("Network.requestWillBeSent"))
         return [url for url in urls if not url.startswith(("data:", "blob:"))]
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from made_up import limited, made_up_study
+from simulated.pool import Simulation
 
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
@@ -20,6 +21,7 @@ from autotune.replay.metrics import Timing, summarise
 from autotune.replay.watch import EngineUse
 from autotune.store.location import open_database
 from autotune.store.store import Store
+from autotune.tuner.resuming import closing_entries
 from autotune.units import GIB
 
 MARKUP = '</script><script>window.ran=1</script><img src=x onerror="window.ran=1"><a href="#x">é</a> %{x} {{7*7}} <!--'
@@ -50,6 +52,9 @@ class Stored:
 
     def append(self, *entries):
         self.study = self.store.append(self.study, entries)
+
+    def resume_with(self, **changes):
+        self.append(replace(self.study.spec, run=self.study.spec.run + 1, **changes))
 
     def limited_to(self, slo):
         return Stored(self.study.judged_by(limited(slo)), self.store)
@@ -100,6 +105,25 @@ def searched_study(folder, **keywords):
     add_launch(stored, {"max-num-seqs": 64}, {16: Failure("failed", "crash", f"=1+1 {MARKUP}")})
     add_launch(stored, {"max-num-seqs": 3}, {16: stopped})
     add_launch(stored, {"max-num-seqs": 8192}, {16: Failure("invalid", "excluded", "Too many.", at_start=True)})
+    return stored
+
+
+def simulated_study(folder, scenario, name="demo", **keywords):
+    """A whole study of the simulated engine. `keywords` are for its run."""
+    study = Simulation(scenario).run(**keywords)
+    store = Store(open_database(folder / "autotune.db", create=True), name)
+    stored = Stored(store.create(study.spec), store)
+    stored.append(*filter(None, [study.work]), *study.launches, *study.trials, *study.checks, *study.confirmations)
+    return stored
+
+
+def cut_short(stored, settings, killed=False):
+    """Ends the run during a trial of these settings, as Ctrl-C does, or else as a kill does."""
+    attempt = Attempt(settings=settings, command=stored.study.command_for(settings), load=16)
+    number = len(stored.study.launches)
+    stored.append(LaunchRecord(number=number, command=attempt.command, attempt=attempt, boot_id="boot", seconds=9))
+    if not killed:
+        stored.append(*closing_entries(stored.study, "The run was interrupted.", {"host": "boot"}))
     return stored
 
 

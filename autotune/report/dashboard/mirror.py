@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import uuid
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -12,17 +11,18 @@ from typing import Any
 import optuna
 import optuna_dashboard
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.command import UNSET, Settings, Value, same
 from autotune.planner.search.optuna_trials import DIRECTIONS, frozen, quiet
-from autotune.report.text.lines import axis_name, result_line
-from autotune.report.text.verdict import explain
+from autotune.report.dashboard.attributes import JUDGED_BY, judged_by, study_attributes, trial_attributes
+from autotune.report.text.lines import axis_name
 from autotune.store.store import Store
 
-_JUDGED_BY = "judged by"
-_OWN_NOTES = "\n\n---\n\n*autotune rewrites the text above this line, and keeps what you add below it.*\n"
+# An earlier release wrote its own text into the notes, above this line.
+_DIVIDER = "\n\n---\n\n*autotune rewrites the text above this line, and keeps what you add below it.*"
 
 
 def log_artifact_id(log: Path) -> str:
@@ -32,38 +32,60 @@ def log_artifact_id(log: Path) -> str:
 class Mirror:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._storage = store.database.optuna_storage()
+        self._storage = self._unlocked_storage()
 
-    def update(self, study: Study) -> None:
-        """Adds the trials that the copy lacks. Optuna's trials cannot change, so new limits rebuild it."""
-        objective = study.spec.objective
-        terms = [axis_name(study), *objective.slos, f"a memory floor of {study.spec.floor:,} bytes"]
-        terms += (
-            [f"a drift of {objective.max_drift:g}"]
-            if study.spec.allow_lossy or (study.work and study.work.reference)
-            else []
-        )
-        terms += ["the throughput of a long job"] if study.spec.estimator != "format 1" else []
-        # A copy that an earlier release made may show these values.
-        hidden = {name for each in study.trials for name in each.command.secrets} | {*study.spec.baseline.secrets}
-        terms += [f"without the values of {' '.join(sorted(hidden))}"] if hidden else []
-        judged_by = ", ".join(map(str, [*terms, *["launched trials only"] * study.spec.live_set_aside]))
+    def update(self, study: Study, running: bool = False) -> None:
+        """Adds the trials that the copy lacks, and under new limits restates the others where they lie.
+
+        So the copy keeps its address, and the user's notes and uploads.
+        """
         with quiet(), self._store.database.explained():
-            copy, notes = self._open(), {}
-            study_note = optuna_dashboard.get_note(copy)
+            copy, terms = self._open(), judged_by(study)
             copied = self._copied(copy, len(study.trials) + 1)
-            if copy.user_attrs.get(_JUDGED_BY) != judged_by or copied > len(study.trials):
-                notes = {number: optuna_dashboard.get_note(self._trial(copy, number)) for number in range(copied)}
+            is_stale = copy.user_attrs.get(JUDGED_BY) != terms
+            if copied > len(study.trials) or (is_stale and self._shows_other_values(copy, study)):
                 optuna.delete_study(study_name=copy.study_name, storage=self._storage)
-                self._storage = self._store.database.optuna_storage()
-                copy, copied = self._open(), 0
+                self._storage = self._unlocked_storage()
+                copy, copied, is_stale = self._open(), 0, True
+            if is_stale:
                 copy.set_metric_names(["throughput (output tokens/s)", f"latency ({axis_name(study)}, s)"])
-                copy.set_user_attr(_JUDGED_BY, judged_by)
-            for trial in study.trials[copied:]:
-                self._add(copy, study, trial, notes.get(trial.number, ""))
-            note = _rewritten(study_note, _study_note(study))
-            if note != optuna_dashboard.get_note(copy):
-                optuna_dashboard.save_note(copy, note)
+                _drop_our_text(copy)
+                for old in self._storage.get_all_trials(copy._study_id):
+                    self._restate(old, self._frozen(study, study.trials[old.number]))
+                    _drop_our_text(optuna.Trial(copy, old._trial_id))
+            copy.add_trials(self._frozen(study, trial) for trial in study.trials[copied:])
+            before = copy.user_attrs
+            # The terms come last, since an open tab loads the trials again when they change.
+            for key, value in (study_attributes(study, running) | {JUDGED_BY: terms}).items():
+                if before.get(key) != value:
+                    copy.set_user_attr(key, value)
+
+    def _unlocked_storage(self) -> optuna.storages.RDBStorage:
+        """Optuna lets nobody change a finished trial, but limits change what ours mean."""
+        storage = self._store.database.optuna_storage()
+        storage.check_trial_is_updatable = lambda trial_id, trial_state: None  # type: ignore[method-assign]
+        return storage
+
+    def _shows_other_values(self, copy: optuna.Study, study: Study) -> bool:
+        """As where a tuned value is now hidden as a secret. Parameters cannot be restated."""
+        for old in self._storage.get_all_trials(copy._study_id):
+            texts = {name: value for name, value in old.params.items() if isinstance(value, str) and value != UNSET}
+            if any(not same(value, study.trials[old.number].command.get(name)) for name, value in texts.items()):
+                return True
+        return False
+
+    def _restate(self, old: FrozenTrial, new: FrozenTrial) -> None:
+        if new.values != old.values:
+            # Asked to start a finished trial, Optuna takes the values and leaves its state and times as they are.
+            self._storage.set_trial_state_values(old._trial_id, TrialState.RUNNING, new.values)
+        for key, value in new.user_attrs.items():
+            if old.user_attrs.get(key) != value:
+                self._storage.set_trial_user_attr(old._trial_id, key, value)
+        # No key can be removed, so a limit that is gone counts as met.
+        lifted = {key: 0.0 for key in old.system_attrs if key.startswith("constraints:")}
+        for key, value in (lifted | new.system_attrs).items():
+            if old.system_attrs.get(key) != value:
+                self._storage.set_trial_system_attr(old._trial_id, key, value)
 
     def _open(self) -> optuna.Study:
         return optuna.create_study(
@@ -82,10 +104,7 @@ class Mirror:
                 return number + 1
         return 0
 
-    def _trial(self, copy: optuna.Study, number: int) -> optuna.Trial:
-        return optuna.Trial(copy, self._storage.get_trial_id_from_study_id_trial_number(copy._study_id, number))
-
-    def _add(self, copy: optuna.Study, study: Study, trial: Measurement, note: str) -> None:
+    def _frozen(self, study: Study, trial: Measurement) -> FrozenTrial:
         work, spec = study.work, study.spec
         levers = {name: (spec.baseline.setting(name), *values) for name, values in work.levers.items()} if work else {}
         space = work.space | levers if work else spec.space
@@ -104,9 +123,6 @@ class Mirror:
         loads: Sequence[Value] = work.loads if work else spec.loads
         # Optuna refuses a parameter that changes its kind, and only concurrencies are sure to be whole.
         params[spec.load_kind] = _param(trial.load, loads, None if spec.load_kind == "concurrency" else 1.0)
-        attrs: dict[str, Any] = {"state": trial.state, "baseline": trial.baseline}
-        attrs["feasible"] = study.is_feasible(trial)
-        attrs |= {"reason": trial.failure.reason} if trial.failure else {}
         artifacts = {}
         if trial.launch is not None:
             key = log_artifact_id(self._store.log_path(trial.launch))
@@ -117,12 +133,12 @@ class Mirror:
                 "encoding": None,
             }
             artifacts[f"artifacts:{key}"] = json.dumps(meta)
-        added = frozen(study, trial, params, attrs, artifacts)
+        copy = frozen(study, trial, params, trial_attributes(study, trial), artifacts)
+        if study.seeks_capacity and trial.observed and trial.observed.metrics.kept_up is False:
+            copy.system_attrs["constraints"].append(1.0)
         if span := _span(study, trial):
-            added.datetime_start, added.datetime_complete = span
-        copy.add_trial(added)
-        with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
-            optuna_dashboard.save_note(self._trial(copy, trial.number), _rewritten(note, _trial_note(study, trial)))
+            copy.datetime_start, copy.datetime_complete = span
+        return copy
 
 
 def _param(value: Value, values: Sequence[Value], baseline: Value | None) -> tuple[Any, BaseDistribution]:
@@ -151,30 +167,7 @@ def _span(study: Study, trial: Measurement) -> tuple[datetime, datetime] | None:
     return start, start + timedelta(seconds=own)
 
 
-def _rewritten(note: str, text: str) -> str:
-    """Our text, then the user's. A note that has lost the dividing line is all theirs."""
-    return text + _OWN_NOTES + note.split(_OWN_NOTES.rstrip(), 1)[-1].removeprefix("\n")
-
-
-def _trial_note(study: Study, trial: Measurement) -> str:
-    over = [] if trial.failure else trial.result.misses(study.spec.objective)
-    misses = [f"**Infeasible:** {miss}." for miss in over]
-    return "\n\n".join([_plain(result_line(study, trial)), *misses, _code(study.exported(trial).shell(wrap=True))])
-
-
-def _study_note(study: Study) -> str:
-    words = explain(study)
-    parts = [f"## {_plain(words.headline)}", *map(_plain, words.details)]
-    if words.command:
-        parts += [_code(words.command.shell(wrap=True)), *map(_plain, words.client)]
-    return "\n\n".join([*parts, *(f"**Note:** {_plain(caveat)}" for caveat in words.caveats)])
-
-
-def _plain(text: str) -> str:
-    """Markdown that shows the text as it is."""
-    return re.sub(r"([\\`*_\[\]<>$|~&#!])", r"\\\1", text)
-
-
-def _code(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
-    return f"{fence}sh\n{text}\n{fence}"
+def _drop_our_text(noted: optuna.Study | optuna.Trial) -> None:
+    _, divider, own = optuna_dashboard.get_note(noted).partition(_DIVIDER)
+    if divider:
+        optuna_dashboard.save_note(noted, own.removeprefix("\n"))

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from importlib.resources import files
 from socketserver import ThreadingMixIn
 from typing import BinaryIO
 from urllib.parse import urlsplit
@@ -18,6 +19,9 @@ from autotune.report.dashboard.mirror import Mirror, log_artifact_id
 from autotune.store.store import Store, stores_in
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_OURS = "/static/autotune/"
+_TYPES = {"page.js": "text/javascript", "page.css": "text/css"}
+_TAGS = f'<script src="{_OURS}page.js"></script><link rel="stylesheet" href="{_OURS}page.css">'
 
 
 class _Artifacts(FileSystemArtifactStore):
@@ -40,6 +44,32 @@ class _Artifacts(FileSystemArtifactStore):
             super().remove(artifact_id)
 
 
+class _Dashboard:
+    """optuna-dashboard, with page.js and page.css in its page."""
+
+    def __init__(self, make_app: Callable[[], WSGIApplication]) -> None:
+        self._make_app, self._app = make_app, make_app()
+
+    def __call__(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if (name := environ["PATH_INFO"].removeprefix(_OURS)) in _TYPES:
+            start("200 OK", [("Content-Type", f"{_TYPES[name]}; charset=utf-8"), ("Cache-Control", "no-cache")])
+            return [files(__package__).joinpath(name).read_bytes()]
+        if not environ["PATH_INFO"].startswith("/dashboard"):
+            return self._app(environ, start)
+        # An app keeps the trials for some seconds, and a page keeps those that it first gets for good.
+        self._app = self._make_app()
+
+        def start_without_length(status: str, headers: list[tuple[str, str]], *_: object) -> Callable[[bytes], object]:
+            return start(status, [header for header in headers if header[0].lower() != "content-length"])
+
+        # A browser may have the page as it is without the script.
+        whole = {key: value for key, value in environ.items() if not key.startswith(("HTTP_IF_", "HTTP_RANGE"))}
+        body = self._app(whole, start_without_length)
+        page = b"".join(body)
+        getattr(body, "close", lambda: None)()
+        return [page.replace(b"<head>", f"<head>{_TAGS}".encode(), 1)]
+
+
 class _Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
 
@@ -59,7 +89,7 @@ def dashboard_server(store: Store, port: int) -> tuple[WSGIServer, str]:
         with contextlib.suppress(InputError), other.running():
             Mirror(other).update(other.load())
     storage = database.optuna_storage()
-    app: WSGIApplication = optuna_dashboard.wsgi(storage, artifact_store=_Artifacts(store))
+    app = _Dashboard(lambda: optuna_dashboard.wsgi(storage, artifact_store=_Artifacts(store)))
 
     def local_only(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         # The dashboard can delete studies, so pages from other sites must not reach it through the browser.

@@ -8,6 +8,7 @@ from autotune.engine.command import ServeCommand
 from autotune.errors import AutotuneError, InputError
 from autotune.report.text.caveats import LIVE_WARNING, about_flags, failed_checks
 from autotune.report.text.client import client_advice, client_timeout_s, job_seconds
+from autotune.report.text.marks import remarks
 from autotune.report.text.verdict import explain
 from autotune.verdict.judge import judge
 
@@ -54,7 +55,9 @@ def recommend(study: Study, number: int | None) -> Recommendation:
         results, confirmed = (trial.result,), False
         caveats = [f"Unconfirmed: trial {number} is one measurement of the search, and not the verdict."]
         caveats += [LIVE_WARNING] if trial.live else []
-        caveats += [] if study.is_feasible(trial) else ["It misses the study's limits."]
+        if not study.is_feasible(trial):
+            misses = trial.result.misses(study.spec.objective) or remarks(study, trial)
+            caveats.append(f"It misses the study's limits: {' and '.join(misses)}.")
         caveats += about_flags(study, trial) + failed_checks(study, trial.command)
     load = verdict.load if verdict and trial is verdict.winner else trial.load
     return Recommendation(

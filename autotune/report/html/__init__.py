@@ -9,17 +9,21 @@ from plotly.offline import get_plotlyjs
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.report.bottleneck import bottleneck
-from autotune.report.html import figures, tables
+from autotune.report.bottleneck import bottleneck, focus_of
+from autotune.report.engine_time import engine_time
+from autotune.report.html import figures, opening, tables
 from autotune.report.html.effects import Effects
 from autotune.report.summary import choices
-from autotune.report.text.capacity import fleet_rows
 from autotune.report.text.caveats import each_trial, too_few
-from autotune.report.text.lines import axis_name, point, settings_of
-from autotune.report.text.verdict import explain
+from autotune.report.text.changes import about_worth
+from autotune.report.text.ending import coverage, ending
+from autotune.report.text.lines import axes_of, axis_name, load_name, settings_of
+from autotune.report.text.marks import CHOICES, legend, remarks
+from autotune.report.text.unsafe import about_unsafe
+from autotune.report.text.verdict import explain, not_tried
 from autotune.store.store import Store
 from autotune.units import count, format_duration, format_size
-from autotune.verdict.front import front, nearest_miss
+from autotune.verdict.front import front
 from autotune.verdict.judge import Verdict, judge
 
 Context = dict[str, Any]
@@ -35,18 +39,21 @@ def page(study: Study, store: Store) -> str:
     )
     environment.filters |= {"duration": format_duration, "size": format_size, "counted": count}
     return environment.get_template("report.html").render(
-        _context(study), running=store.runner() is not None, plotly=get_plotlyjs()
+        _context(study), ending=ending(study, store.runner() is not None), plotly=get_plotlyjs()
     )
 
 
 def _context(study: Study) -> Context:
-    verdict = judge(study)
-    # Without a verdict the sections describe the trial that came closest to being one.
-    focus = verdict.winner if verdict else nearest_miss(study) or next(iter(study.measured), None)
-    role = "Verdict" if verdict else "Closest trial"
+    verdict, focus, words, best = judge(study), focus_of(study), explain(study), front(study)
+    has_answer = bool(verdict and verdict.answer != "no answer yet")
     names = defaultdict(list)
-    for name, trial in (({role.lower(): focus} if focus else {}) | choices(study)).items():
-        names[trial.number].append(name)
+    if focus and (has_answer or not verdict):
+        names[focus.number].append("recommended" if verdict else "closest")
+    for name, trial in choices(study).items() if len(best) > 1 else ():
+        names[trial.number].append(CHOICES[name])
+    ruled_out = about_unsafe(study) + (not_tried(study, verdict) if verdict and has_answer else [])
+    shown_elsewhere = ruled_out + (about_worth(study, verdict) if verdict else [])
+    used = [word for trial in study.trials for word in (trial.state, *names[trial.number], *remarks(study, trial))]
     launches = [launch for launch in study.launches if launch.memory]
     return {
         "study": study,
@@ -54,38 +61,30 @@ def _context(study: Study) -> Context:
         "version": version("autotune"),
         "states": Counter(trial.state for trial in study.trials).most_common(),
         "verdict": verdict,
-        "words": explain(study),
-        "points": _points(study, verdict) if verdict else [],
+        "has_answer": has_answer,
+        "words": words,
+        "details": [line for line in words.details if line not in shown_elsewhere],
+        "points": opening.key_figures(study, verdict) if verdict else [],
+        "changed": verdict and opening.changed(study, verdict),
+        "coverage": coverage(study),
+        "tried": opening.tried(study, verdict),
+        "ruled_out": ruled_out,
+        "time": engine_time(study),
         "thin": too_few(study, [focus.result] if focus else []),
         "latency": axis_name(study, in_words=True),
         "each_trial": study.work and each_trial(study.work),
-        "live": sum(trial.live for trial in study.measured),
-        "front": tables.trials(study, front(study), names, focus),
-        "rounds": tables.rounds(study, figures.rounds_of(study, verdict) if verdict else []),
+        "front": tables.trials(study, best, names, focus),
+        "rounds": tables.rounds(study, verdict.confirmation if verdict else None),
         "aborted": tables.aborted(study),
         "trials": tables.trials(study, study.trials, names, focus),
-        "focus": focus and _around(study, verdict, focus, role),
+        "legend": legend(study, ["baseline", load_name(study), *used], axes_of(study)),
+        "focus": focus and _around(study, verdict, focus),
         "memory": launches and figures.memory(study, launches),
         "tightest": min(((figures.lowest(each), each.floor, each.number) for each in launches), default=None),
     }
 
 
-def _points(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
-    """The figures at the top: a label, the verdict's value, and the baseline's if that is another."""
-    baseline = verdict.baseline
-
-    def described(side: Measurement, speed: float, latency: float) -> list[str]:
-        return [f"{speed:,.1f} tokens/s", format_duration(latency), str(study.load_of(side.load))]
-
-    ours, theirs = described(verdict.winner, *point(study, verdict.figures)), [""] * 3
-    if baseline and verdict.against and baseline is not verdict.winner:
-        theirs = described(baseline, *point(study, verdict.against))
-    measured = zip(("Throughput", axis_name(study, in_words=True), "Load"), ours, theirs, strict=True)
-    fleet = fleet_rows(study, verdict)
-    return fleet if verdict.at_edge and fleet else [*measured, *fleet]
-
-
-def _around(study: Study, verdict: Verdict | None, focus: Measurement, role: str) -> Context:
+def _around(study: Study, verdict: Verdict | None, focus: Measurement) -> Context:
     """The sections that need a measured trial."""
     by_goal = Effects(study, "latency" if study.spec.objective.goal == "latency" else "throughput")
     effects = Effects(study, verdict.metric) if verdict else by_goal
@@ -95,11 +94,11 @@ def _around(study: Study, verdict: Verdict | None, focus: Measurement, role: str
         "live": focus.live,
         "settings": settings_of(study, focus),
         "load": study.load_of(focus.load),
-        "front": figures.front_plot(study, verdict),
-        "against_load": figures.against_load(study, focus, role),
+        "front": figures.front_plots(study, verdict),
+        "against_load": figures.against_load(study, focus, "Verdict" if verdict else "Closest trial"),
         "metric": effects.metric,
         "effects": tables.effects(effects, found, noise),
-        "by_value": [(effect.name, figures.by_value(effects, effect)) for effect in found],
+        "by_value": figures.by_values(effects, found),
         "noise": noise,
         "noise_measured": noise_measured,
         "bottleneck": bottleneck(study, focus),

@@ -10,9 +10,9 @@ from autotune.core.measurement import Measurement
 from autotune.core.objective import Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
-from autotune.engine.command import is_variable, to_number
+from autotune.engine.command import UNSET, Value, to_number
+from autotune.report.text.lines import flag_text, value_text
 
-DEFAULT = "default"
 # Without repeated measurements the noise is unknown. One command has drifted by this much on a busy host.
 _ASSUMED_NOISE = 0.30
 _LEAST_NOISE = 0.03
@@ -54,10 +54,10 @@ class Effects:
         """The flags at the focus's load, since a limit does nothing below it. Then the load at its flags."""
         measured = self.study.measured
         alike = [trial for trial in measured if trial.load == focus.load]
-        flags = list(dict.fromkeys(name for trial in alike for name in trial.settings))
+        flags = list(dict.fromkeys(name for trial in alike for name in self.study.changes(trial.command)))
         found = sorted((self._of_flag(flag, flags, alike) for flag in flags), key=lambda effect: -effect.size)
         own = [trial for trial in measured if trial.command.key == focus.command.key]
-        found.append(self._effect(self.study.spec.load_kind, own, lambda trial: f"{trial.load:g}", lambda _: None))
+        found.append(self._effect(self.study.spec.load_kind, own, lambda trial: trial.load, lambda _: None))
         return [effect for effect in found if len(effect.trials) > 1]
 
     def noise(self) -> tuple[float, bool]:
@@ -76,22 +76,25 @@ class Effects:
 
     def _of_flag(self, flag: str, flags: Sequence[str], trials: Sequence[Measurement]) -> Effect:
         return self._effect(
-            flag if is_variable(flag) else f"--{flag}",
+            flag_text(flag),
             trials,
-            lambda trial: str(trial.settings.get(flag, DEFAULT)),
-            lambda trial: tuple(trial.settings.get(other) for other in flags if other != flag),
+            lambda trial: trial.command.setting(flag),
+            lambda trial: tuple(trial.command.setting(other) for other in flags if other != flag),
         )
 
     def _effect(
         self,
         name: str,
         trials: Sequence[Measurement],
-        value: Callable[[Measurement], str],
+        setting: Callable[[Measurement], Value],
         rest: Callable[[Measurement], Hashable],
     ) -> Effect:
+        def value(trial: Measurement) -> str:
+            return value_text(name.removeprefix("--"), setting(trial))
+
         by_value: dict[str, list[Measurement]] = defaultdict(list)
         groups: dict[Hashable, dict[str, Measurement]] = defaultdict(dict)
-        for trial in sorted(trials, key=lambda trial: _order(value(trial))):
+        for trial in sorted(trials, key=lambda trial: _order(setting(trial))):
             by_value[value(trial)].append(trial)
             groups[rest(trial)][value(trial)] = trial
         matched = [group for group in groups.values() if len(group) > 1]
@@ -113,8 +116,5 @@ class Effects:
         return (comparison.throughput if self.metric == "throughput" else 1 / comparison.latency) - 1
 
 
-def _order(value: str) -> tuple[bool, float, str]:
-    try:
-        return value != DEFAULT, float(value), value
-    except ValueError:
-        return value != DEFAULT, to_number(value) or 0, value
+def _order(value: Value) -> tuple[bool, float, str]:
+    return value != UNSET, to_number(value) or 0, str(value)

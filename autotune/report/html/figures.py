@@ -6,19 +6,23 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from statistics import geometric_mean
 from typing import Any
 
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Measurement
+from autotune.core.objective import Axis
 from autotune.core.study import Study
 from autotune.report.html.effects import Effect, Effects
-from autotune.report.text.lines import axis_name, point, result_line
+from autotune.report.text.lines import axes_of, axis_name, briefly, result_line
 from autotune.units import GIB, format_size
 from autotune.verdict.front import front
 from autotune.verdict.judge import Verdict
 from autotune.verdict.rounds import whole_rounds
 
 Json = dict[str, Any]
+Plots = dict[str, Json]
+"""By their labels. A plot that would have one point is left out."""
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Shapes differ too, for print.
 _BLUE, _ORANGE, _GREEN, _RED, _GREY, _INK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#aab2bd", "#1c2430"
@@ -27,7 +31,17 @@ _LOADS = {"concurrency": "Requests in flight", "speed": "Factor on the recorded 
 _MEMORY_POINTS = 120
 
 
-def front_plot(study: Study, verdict: Verdict | None) -> Json:
+def front_plots(study: Study, verdict: Verdict | None) -> Plots:
+    """For the study's latency, and for that of each limit."""
+    axes = _plotted_axes(study) if len(study.measured) > 1 else []
+    return {f"Throughput against {axis.words}": _front_plot(study, verdict, axis) for axis in axes}
+
+
+def _plotted_axes(study: Study) -> list[Axis]:
+    return [axis for axis in axes_of(study) if all(each.result.figure(axis) is not None for each in study.measured)]
+
+
+def _front_plot(study: Study, verdict: Verdict | None, axis: Axis) -> Json:
     objective = study.spec.objective
     measured, best = study.measured, front(study)
     within, on_front = ({trial.number for trial in each} for each in (study.feasible, best))
@@ -37,51 +51,55 @@ def front_plot(study: Study, verdict: Verdict | None) -> Json:
             "name": name,
             "mode": "markers",
             "x": [each.result.throughput for each in results],
-            "y": [study.latency(each.result) for each in results],
+            "y": [each.result.latency(axis) for each in results],
             "hovertext": [_hover(result_line(study, each)) for each in results],
             "marker": marker,
         }
 
     beaten = [trial for trial in measured if trial.number in within and trial.number not in on_front]
     over = [trial for trial in measured if trial.number not in within]
+    # The front is a curve only on its own latency.
+    joined = {"mode": "lines+markers", "line": {"color": _BLUE, "width": 1.5}} if axis == objective.latency else {}
     traces = [
         dots("Other trials", beaten, color=_GREY, size=7),
         dots("Over the limits", over, color=_RED, symbol="x", size=7, opacity=0.7),
-        dots("Front", best, color=_BLUE, size=8) | {"mode": "lines+markers", "line": {"color": _BLUE, "width": 1.5}},
+        dots("Front", best, color=_BLUE, size=8) | joined,
         dots("Baseline", [each for each in measured if each.baseline], **_ring("diamond-open", _ORANGE, 16)),
     ]
-    if verdict:
-        rounds = rounds_of(study, verdict)
+    if verdict and verdict.answer != "no answer yet":
+        rounds = _rounds_of(study, verdict)
         ours, theirs = ([check for check in rounds if check.baseline == side] for side in (False, True))
         traces.append(dots("Baseline's rounds", theirs, **_ring("circle-open", _ORANGE, 8)))
         traces.append(dots("Finalist's rounds", ours, **_ring("circle-open", _GREEN, 8)))
-        speed, latency = point(study, verdict.figures)
+        speed = geometric_mean(each.throughput for each in verdict.figures)
+        latency = geometric_mean(each.latency(axis) for each in verdict.figures)
         name = "Verdict, confirmed" if verdict.confirmed else "Verdict, unconfirmed"
         star = {"symbol": "star", "color": _GREEN, "size": 18, "line": {"color": _INK, "width": 1}}
         traces.append(
             {"name": name, "mode": "markers", "x": [speed], "y": [latency], "hovertext": name, "marker": star}
         )
-    limits = [limit for limit in objective.slos if limit.axis == objective.latency]
+    limits = [limit for limit in objective.slos if limit.axis == axis]
     reach = 1.05 * max(trial.result.throughput for trial in measured)
     traces += [_rule(f"Limit: {limit}", (0, reach), limit.seconds) for limit in limits]
-    latencies = [*(study.latency(trial.result) for trial in measured), *(limit.seconds for limit in limits)]
-    return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(study), latencies))
+    latencies = [*(trial.result.latency(axis) for trial in measured), *(limit.seconds for limit in limits)]
+    return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(study, axis), latencies))
 
 
-def rounds_of(study: Study, verdict: Verdict) -> list[Measurement]:
+def _rounds_of(study: Study, verdict: Verdict) -> list[Measurement]:
     rounds = whole_rounds(study, verdict.confirmation) if verdict.confirmation else []
     return [check for each in rounds for check in each.values()]
 
 
-def against_load(study: Study, focus: Measurement, name: str) -> tuple[Json, Json]:
-    """Latency, and throughput, with a line for each set of settings."""
+def against_load(study: Study, focus: Measurement, name: str) -> Plots:
+    """Each latency, and throughput, with a line for each set of settings."""
     measured = study.measured
+    if len(loads := sorted({trial.load for trial in measured})) < 2:
+        return {}
     curves: dict[str, list[Measurement]] = defaultdict(list)
     for trial in sorted(measured, key=lambda trial: trial.load):
         curves[trial.command.key].append(trial)
     chosen = [curves.pop(focus.command.key, [])]
     baseline = [curves.pop(key) for key, curve in list(curves.items()) if curve[0].baseline]
-    loads = sorted({trial.load for trial in measured})
     hovers = {trial.number: _hover(result_line(study, trial)) for trial in measured}
     x_axis = _axis(_LOADS[study.spec.load_kind]) | {"type": "log", "tickvals": loads, "tickformat": ",~g"}
 
@@ -106,17 +124,20 @@ def against_load(study: Study, focus: Measurement, name: str) -> tuple[Json, Jso
         ]
         return _figure([*traces, *more], x_axis, _axis(title, [figure(trial) for trial in measured]))
 
-    objective = study.spec.objective
-    limits = [
-        _rule(f"Limit: {limit}", (loads[0] / 1.1, loads[-1] * 1.1), limit.seconds)
-        for limit in objective.slos
-        if limit.axis == objective.latency
-    ]
-    latency = plot(lambda trial: study.latency(trial.result), _latency_title(study), *limits)
-    return latency, plot(lambda trial: trial.result.throughput, _THROUGHPUT)
+    def latency(axis: Axis) -> Json:
+        span, limits = (loads[0] / 1.1, loads[-1] * 1.1), study.spec.objective.slos
+        rules = [_rule(f"Limit: {limit}", span, limit.seconds) for limit in limits if limit.axis == axis]
+        return plot(lambda trial: trial.result.latency(axis), _latency_title(study, axis), *rules)
+
+    plots = {f"{axis.words} against load": latency(axis) for axis in _plotted_axes(study)}
+    return plots | {"Throughput against load": plot(lambda trial: trial.result.throughput, _THROUGHPUT)}
 
 
-def by_value(effects: Effects, effect: Effect) -> Json:
+def by_values(effects: Effects, found: Sequence[Effect]) -> Plots:
+    return {f"Results by {effect.name}": _by_value(effects, effect) for effect in found}
+
+
+def _by_value(effects: Effects, effect: Effect) -> Json:
     study, values = effects.study, list(effect.trials)
 
     def dots(pairs: Sequence[tuple[int, Measurement]], mode: str, color: str) -> Json:
@@ -150,7 +171,7 @@ def by_value(effects: Effects, effect: Effect) -> Json:
     return _figure(traces, x_axis, _axis(title), legend=False)
 
 
-def memory(study: Study, launches: Sequence[LaunchRecord]) -> tuple[Json, Json]:
+def memory(study: Study, launches: Sequence[LaunchRecord]) -> Plots:
     """Each launch's lowest available memory, and its course over time."""
     results: list[Measurement] = [*study.trials, *study.checks]
     unsafe = {each.launch for each in results if each.state == "unsafe"}
@@ -189,16 +210,19 @@ def memory(study: Study, launches: Sequence[LaunchRecord]) -> tuple[Json, Json]:
     }
     longest = max(each.memory[-1][0] for each in launches)
     numbers: Json = {"title": {"text": "Launch"}, "showgrid": False} | ({"dtick": 1} if len(launches) < 12 else {})
-    # Room for a few bars, so that a lone one does not fill the plot.
+    # Room for a few bars, so that two do not fill the plot.
     numbers["range"] = [-0.6, max(launches[-1].number, 4) + 0.6]
-    return (
-        _figure([*bars, _rule("Floor", (0, 0), 0) | floors], numbers, _axis("Lowest available memory (GiB)")),
-        _figure(
-            [*courses, _rule("Floor", (0, longest), study.spec.floor / GIB)],
-            _axis("Seconds since the launch"),
-            _axis("Available memory (GiB)"),
-        ),
-    )
+    plots = {}
+    if len(launches) > 1:
+        traces = [*bars, _rule("Floor", (0, 0), 0) | floors]
+        plots["Each launch's lowest available memory"] = _figure(
+            traces, numbers, _axis("Lowest available memory (GiB)")
+        )
+    if any(len(each.memory) > 1 for each in launches):
+        traces = [*courses, _rule("Floor", (0, longest), study.spec.floor / GIB)]
+        axes = _axis("Seconds since the launch"), _axis("Available memory (GiB)")
+        plots["Available memory during each launch"] = _figure(traces, *axes)
+    return plots
 
 
 def lowest(launch: LaunchRecord) -> int:
@@ -206,8 +230,7 @@ def lowest(launch: LaunchRecord) -> int:
 
 
 def _about(study: Study, launch: LaunchRecord) -> str:
-    changes = launch.command.changes_from(study.spec.baseline)
-    flags = ", ".join(f"{name} {value}" for name, value in changes.items()) or "baseline"
+    flags = briefly(study.changes(launch.command)) or "baseline"
     return f"Launch {launch.number}, {flags}: at least {format_size(lowest(launch))} available. {launch.reason or ''}"
 
 
@@ -243,8 +266,8 @@ def _axis(title: str, values: Sequence[float] = ()) -> Json:
     return axis | {"type": "log", "dtick": "D2" if max(values) < 2000 * min(values) else 1}
 
 
-def _latency_title(study: Study) -> str:
-    return f"{axis_name(study, in_words=True)} (s)"
+def _latency_title(study: Study, axis: Axis) -> str:
+    return f"{axis_name(study, axis, in_words=True)} (s)"
 
 
 def _ring(symbol: str, color: str, size: int) -> Json:

@@ -10,7 +10,10 @@ from autotune.core.study import Study
 from autotune.core.work import Work
 from autotune.engine.command import CHECKPOINT, ServeCommand
 from autotune.engine.rules import lossy_changes, speculates
-from autotune.report.text.lines import result_marks
+from autotune.report.bottleneck import bottleneck
+from autotune.report.text.advice import confirm_command, how_to_resume
+from autotune.report.text.lines import axes_of
+from autotune.report.text.marks import result_marks
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.exclusions import weakness
@@ -22,7 +25,6 @@ SALT_WARNING = (
     "Each measurement therefore has a launch of its own."
 )
 _MARKS = {
-    "client-limited": "The client was the bottleneck in this measurement, so the server may be faster.",
     "buffered": "The server held tokens back, so first-token times are too long and times per token too short.",
     "fell behind": "Even these settings fall behind the arrivals, so latency grows for as long as they last.",
     "throttled": "A GPU was throttled during this measurement.",
@@ -40,6 +42,10 @@ def caveats(study: Study, verdict: Verdict) -> list[str]:
         found.append(f"Never send more than the recommended load. {reason}")
     found += about_flags(study, winner) + _about_work(study, verdict)
     marks = {mark for result in verdict.at_load for mark in result_marks(result)}
+    if bottleneck(study, winner).limiter == "the client":
+        found.append("The client was the bottleneck in this measurement, so the server may be faster.")
+    elif "client-limited" in marks:
+        found.append("The client was busy or sent some requests late, which adds to their latencies.")
     found += [text for mark, text in _MARKS.items() if mark in marks]
     if dropped := sum(result.metrics.failed for result in verdict.at_load):
         sent = sum(len(result.timings) for result in verdict.at_load)
@@ -120,7 +126,7 @@ def too_few(study: Study, results: Sequence[Result]) -> list[str]:
     return found or [
         f"{axis} rests on {count(seen, 'first token')}, where a stable figure needs {axis.requests_needed:,}. "
         "--requests measures whole passes instead of windows."
-        for axis in dict.fromkeys([objective.latency, *(slo.axis for slo in objective.slos)])
+        for axis in axes_of(study)
         if windows and axis.measure == "ttft" and seen < axis.requests_needed
     ]
 
@@ -164,14 +170,9 @@ def _why_unconfirmed(study: Study, verdict: Verdict) -> list[str]:
         why = "the burst, which tests its memory, has not been run under this floor"
     else:
         why = "the best of many noisy trials flatters itself, so no gain is claimed"
-    options = " ".join([*confirming_options(study, verdict), "--confirm-only"])
-    return [f"Unconfirmed: {why}. To confirm it, run the same `autotune study` command with {options}."]
-
-
-def confirming_options(study: Study, verdict: Verdict) -> list[str]:
-    """More rounds, where those that were asked for cannot confirm the verdict."""
-    too_few = verdict.decision.finding == "one round" or not holds_throughput(verdict.decision)
-    return ["--confirm", str(max(4, 2 * len(verdict.figures)))] if too_few or not study.spec.rounds else []
+    if command := confirm_command(study):
+        return [f"Unconfirmed: {why}. To confirm it, run: {command}"]
+    return [f"Unconfirmed: {why}. `autotune confirm` keeps the stored limits. {how_to_resume(study)}"]
 
 
 def failed_checks(study: Study, command: ServeCommand | None = None) -> list[str]:

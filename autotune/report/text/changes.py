@@ -9,11 +9,16 @@ from autotune.engine.rules import lossy_changes
 from autotune.engine.speculation import SPECULATION, drafter_of
 from autotune.planner.drafting import drafting_of, measured_use
 from autotune.planner.search.ceilings import EARNED, ceiling
+from autotune.report.text.advice import command_on
 from autotune.report.text.caveats import changes_speculation
-from autotune.report.text.lines import metric_name, percent
+from autotune.report.text.lines import briefly, change, metric_name, percent
+from autotune.report.text.marks import over_limits
+from autotune.report.worth import Worth, worths
+from autotune.units import count
 from autotune.verdict.exclusions import known_drifts
 from autotune.verdict.finalist import best_of
 from autotune.verdict.front import choose, eligible
+from autotune.verdict.judge import Verdict
 from autotune.verdict.standing import baseline_point, contenders
 
 # A single trial that is this far ahead is worth a word.
@@ -22,27 +27,28 @@ _HELPS = 1.1
 _DRAFT_COST = 0.05
 
 
-def worths(study: Study, winner: Measurement, metric: Metric) -> dict[str, float]:
-    """For each change, the winner's trial over the same without it, as a factor."""
-    changes, found = study.changes(winner.command), {}
-    for name in changes:
-        without = study.command_for({flag: value for flag, value in changes.items() if flag != name})
-        for trial in study.by_command.get(without.key, ()):
-            if trial.load == winner.load and not trial.failure:
-                found[name] = ratio(winner.result, trial.result, metric, study.spec.objective.latency)
-    return found
-
-
-def about_worth(study: Study, winner: Measurement, metric: Metric) -> list[str]:
-    if len(changes := study.changes(winner.command)) < 2 or not (found := worths(study, winner, metric)):
+def about_worth(study: Study, verdict: Verdict) -> list[str]:
+    if len(changes := study.changes(verdict.winner.command)) < 2:
         return []
-    if study.seeks_capacity:
-        flags = " or ".join(describe_settings({name: changes[name]}) for name in found)
-        return [f"Without {flags}, a short trial missed {study.load_of(winner.load)}."]
-    each = (f"{describe_settings({name: changes[name]})} {percent(factor, metric)}" for name, factor in found.items())
-    return [
-        f"What each change adds to the others in {metric_name(study, metric)}, by single trials: {'; '.join(each)}."
-    ]
+    each = (
+        f"{briefly({name: changes[name]})}: {worth_text(study, verdict, worth)}"
+        for name, worth in worths(study, verdict).items()
+    )
+    return [f"What each change adds to the others: {'; '.join(each)}."]
+
+
+def worth_text(study: Study, verdict: Verdict, worth: Worth) -> str:
+    without, parts = worth.without, []
+    if worth.gain:
+        basis = f"in {count(worth.rounds, 'round')}" if worth.rounds else "by single trials"
+        basis = f"over {briefly(worth.instead)}, {basis}" if worth.instead else basis
+        basis += f" at {study.load_of(verdict.winner.load)}" * verdict.at_edge
+        parts.append(f"{metric_name(study, verdict.metric, worth.axis)} {change(worth.gain, verdict.metric)} {basis}")
+    if without and without.failure:
+        parts.append(f"without it, trial {without.number} is {without.state}")
+    elif without and (missed := over_limits(study, without.result)):
+        parts.append(f"without it, trial {without.number} {' and '.join(missed)}")
+    return ", and ".join(parts) or "not measured apart from the others"
 
 
 def best_of_each_kind(study: Study) -> tuple[Measurement | None, Measurement | None]:
@@ -63,9 +69,10 @@ def about_loss(study: Study, winner: Measurement, metric: Metric) -> list[str]:
 
     flags = describe_settings(study.changes(lossless.command)) or "your own"
     gain = f", with {name} {lead(lossless, baseline)}" if baseline and not lossless.baseline else ""
+    export = command_on(study, "export", "--trial", str(lossless.number))
     changed = describe_settings(lossy_changes(lossy.command, study.spec.baseline))
     return [
-        f"The best lossless command is {flags}{gain}: `autotune export --trial {lossless.number}`.",
+        f"The best lossless command is {flags}{gain}: `{export}`.",
         f"The best lossy one, trial {lossy.number} ({changed}), changes {name} by a further {lead(lossy, lossless)}, "
         f"for a drift of {lossy.result.drift.net:.1%}. These are single trials.",
     ]

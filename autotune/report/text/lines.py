@@ -1,5 +1,6 @@
 """Measurements and gains in a few words."""
 
+import zlib
 from collections.abc import Sequence
 from statistics import geometric_mean
 
@@ -8,14 +9,74 @@ from autotune.core.measurement import Measurement
 from autotune.core.objective import Axis, Metric
 from autotune.core.outcome import Result
 from autotune.core.study import Study
-from autotune.engine.command import describe_settings
-from autotune.units import format_duration
-from autotune.verdict.edge import holds
+from autotune.engine.command import (
+    CHECKPOINT,
+    UNSET,
+    ServeCommand,
+    Settings,
+    Value,
+    describe_settings,
+    is_variable,
+    spelt,
+)
+from autotune.engine.speculation import SPECULATION, config_of, drafter_of
+from autotune.report.text.marks import remarks
+from autotune.units import MIB, count, format_duration, format_size
+
+_LONGEST_VALUE = 32
+# The keys of a speculative config that its drafter and depth stand for.
+_DRAFTING = ("method", "model", "num_speculative_tokens")
 
 
 def settings_of(study: Study, measurement: Measurement) -> str:
     settings = measurement.settings if measurement.purpose == "trial" else study.changes(measurement.command)
-    return "baseline" if measurement.baseline else describe_settings(settings)
+    return "baseline" if measurement.baseline else briefly(settings)
+
+
+def briefly(settings: Settings) -> str:
+    """For tables and lines. A value in brackets stands for one that is too long to show."""
+    parts = []
+    for name, value in settings.items():
+        is_whole = (text := value_text(name, value)) == str(spelt(name, value)) or isinstance(value, bool)
+        parts.append(describe_settings({name: value}) if is_whole or value == UNSET else f"{flag_text(name)} ({text})")
+    return " ".join(parts)
+
+
+def flag_text(name: str) -> str:
+    return name if is_variable(name) or name == CHECKPOINT else f"--{name}"
+
+
+def value_text(name: str, value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value == UNSET:
+        return "default"
+    if name == SPECULATION and (drafter := drafter_of(command := ServeCommand("").with_settings({name: value}))):
+        others = (f"{key}={each}" for key, each in config_of(command).items() if not key.startswith(_DRAFTING))
+        depth = f"{'up to ' * bool(drafter.tapers_from)}{count(drafter.depth, 'draft')}"
+        return ", ".join(filter(None, (drafter.name, depth, _clipped(" ".join(others)))))
+    if isinstance(value := spelt(name, value), int) and name.endswith("-bytes") and value > MIB:
+        return format_size(value)
+    return _clipped(str(value)) if str(value).startswith(("{", "[")) else str(value)
+
+
+def _clipped(text: str) -> str:
+    """A checksum keeps apart the values that begin alike."""
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{text[: _LONGEST_VALUE - 6]}…#{zlib.crc32(text.encode(errors='replace')) % 0x10000:04x}"
+
+
+def load_name(study: Study) -> str:
+    """For the heading of a column."""
+    at_once, rate = ("sessions", "sessions/s") if study.has_sessions else ("in flight", "requests/s")
+    return {"concurrency": at_once, "speed": "speed", "rate": rate}[study.spec.load_kind]
+
+
+def axes_of(study: Study) -> list[Axis]:
+    """The latency of the front, and that of each limit."""
+    objective = study.spec.objective
+    return list(dict.fromkeys([objective.latency, *(slo.axis for slo in objective.slos)]))
 
 
 def point(study: Study, results: Sequence[Result]) -> tuple[float, float]:
@@ -24,12 +85,17 @@ def point(study: Study, results: Sequence[Result]) -> tuple[float, float]:
 
 
 def figures(study: Study, results: Sequence[Result]) -> str:
-    objective, parts = study.spec.objective, [f"{point(study, results)[0]:,.1f} tokens/s"]
-    for axis in dict.fromkeys([objective.latency, *(slo.axis for slo in objective.slos)]):
-        if seen := [each.latency(axis) for each in results if each.figure(axis) is not None]:
-            projected = "projected " * any(each.projects(axis) for each in results)
-            parts.append(f"{projected}{axis} {format_duration(geometric_mean(seen))}")
+    parts = [f"{point(study, results)[0]:,.1f} tokens/s"]
+    for axis in axes_of(study):
+        if text := time_text(results, axis):
+            parts.append(f"{'projected ' * any(each.projects(axis) for each in results)}{axis} {text}")
     return ", ".join(parts)
+
+
+def time_text(results: Sequence[Result], axis: Axis) -> str:
+    """Empty where no request has that figure."""
+    seen = [each.latency(axis) for each in results if each.figure(axis) is not None]
+    return format_duration(geometric_mean(seen)) if seen else ""
 
 
 def axis_name(study: Study, axis: Axis | None = None, in_words: bool = False) -> str:
@@ -45,46 +111,12 @@ def result_line(study: Study, measurement: Measurement) -> str:
         return f"Burst of {measurement.load} at once, {settings}: {ending or 'survived'}"
     title = f"Trial {measurement.number}" if measurement.purpose == "trial" else measurement.title
     load = "" if failure and failure.at_start else f", {study.load_of(measurement.load)}"
-    every = (*_edge_marks(study, measurement), *drift_marks(study, measurement), *marks(measurement))
-    remarks = "".join(f" ({mark})" for mark in every)
-    return f"{title}, {settings}{load}: {ending or figures(study, [measurement.result]) + remarks}"
+    notes = "".join(f" ({remark})" for remark in remarks(study, measurement))
+    return f"{title}, {settings}{load}: {ending or figures(study, [measurement.result]) + notes}"
 
 
-def _edge_marks(study: Study, measurement: Measurement) -> list[str]:
-    if measurement.purpose == "headroom":
-        return ["sustained" if holds(study, measurement) else "not sustained with room to spare"]
-    over = not measurement.failure and measurement.result.strain(study.spec.objective) > 1
-    return ["over the limits"] * over
-
-
-def drift_marks(study: Study, measurement: Measurement) -> list[str]:
-    if not (result := measurement.observed) or not result.drift:
-        return []
-    return [f"drift {result.drift.net:.1%}{', too much' if result.drift.net > study.spec.objective.max_drift else ''}"]
-
-
-def marks(measurement: Measurement) -> list[str]:
-    """What qualifies a measurement."""
-    return ["live"] * measurement.live + (result_marks(measurement.observed) if measurement.observed else [])
-
-
-def result_marks(result: Result) -> list[str]:
-    found = {
-        "client-limited": result.metrics.client_limited,
-        "buffered": result.metrics.buffered,
-        "fell behind": result.metrics.kept_up is False,
-        "throttled": result.gpu and result.gpu.throttled,
-        "GPU shared": result.gpu and result.gpu.shared,
-        "machine shared": result.machine_shared,
-        "paused": result.paused_s,
-        "compiled kernels": result.compiled,
-        "dropped requests": result.metrics.failed and result.metrics.completed,
-    }
-    return [mark for mark, applies in found.items() if applies]
-
-
-def metric_name(study: Study, metric: Metric) -> str:
-    return "throughput" if metric == "throughput" else axis_name(study, in_words=True)
+def metric_name(study: Study, metric: Metric, axis: Axis | None = None) -> str:
+    return "throughput" if metric == "throughput" else axis_name(study, axis, in_words=True)
 
 
 def percent(ratio: float, metric: Metric) -> str:

@@ -41,6 +41,9 @@ class Narrator(Listener, ABC):
         self._remark(study, opening)
         if study.work:
             self._show_work(study, opening)
+        if study.trials:
+            # This run may have other limits.
+            self._copy(study, opening)
 
     def stored(self, before: Study, study: Study) -> None:
         added = (*study.trials[len(before.trials) :], *study.checks[len(before.checks) :])
@@ -51,7 +54,7 @@ class Narrator(Listener, ABC):
         if before.spec.estimator != study.spec.estimator:
             self.note("The stored trials' throughput is worked out again from their timings, as that of a long job.")
         if study.spec.live_set_aside and not before.spec.live_set_aside:
-            self.warn("Real launches contradict the live trials, so the search goes on without those.")
+            self.warn("Real launches contradict the trials that had no restart, so the search goes on without those.")
         if added or study.spec is not before.spec or study.work is not before.work:
             self._remark(study, opening)
         if study.work and not before.work:
@@ -65,6 +68,7 @@ class Narrator(Listener, ABC):
             self._once("The gain is a close call, so it gets more rounds.")
         if len(study.trials) > len(before.trials):
             self._show_leader(study, opening)
+        if len(study.trials) > len(before.trials) or study.confirmations != before.confirmations:
             self._copy(study, opening)
 
     def ended(self, study: Study) -> None:
@@ -82,7 +86,7 @@ class Narrator(Listener, ABC):
 
     def closed(self, study: Study) -> None:
         if self._opening and study.trials:
-            self._copy(study, self._opening)
+            self._copy(study, self._opening, running=False)
 
     def _show_leader(self, study: Study, opening: Opening) -> None:
         """When the lead has changed."""
@@ -133,11 +137,11 @@ class Narrator(Listener, ABC):
             self._told.add(text)
             (self.warn if warn else self.note)(text)
 
-    def _copy(self, study: Study, opening: Opening) -> None:
+    def _copy(self, study: Study, opening: Opening, running: bool = True) -> None:
         from autotune.report.dashboard.mirror import Mirror
 
         self._mirror = self._mirror or Mirror(opening.store)
-        self._mirror.update(study)
+        self._mirror.update(study, running)
 
 
 def _timed_launches(study: Study) -> int:

@@ -22,7 +22,7 @@ _LATER = "chosen after the first launch"
 _GOALS = {
     "throughput": "throughput, then the lowest {} within 3% of the best",
     "latency": "the lowest {}",
-    "knee": "the knee of throughput against {}",
+    "knee": "the best balance (the knee) of throughput against {}",
     "capacity": "the most traffic within the limits",
 }
 
@@ -37,7 +37,7 @@ def outline(study: Study, opening: Opening) -> Rows:
         ("Engine", f"vLLM {spec.engine_version} on {spec.hardware}"),
         ("Baseline", spec.baseline.shell()),
         ("Goal", _GOALS[spec.objective.goal].format(spec.objective.latency.words)),
-        ("Limits", ", ".join(map(str, spec.objective.slos)) or "none"),
+        ("Limits", ", ".join(f"{slo} ({slo.axis.words})" for slo in spec.objective.slos) or "none"),
         ("Guard", _guard(study, accountant)),
         ("Store", f"{opening.store.database}, seed {spec.seed}"),
     ]
@@ -76,8 +76,8 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
     each = "" if work.window_s or work.pass_s else " a trial"
     cache = f"; the KV cache holds {work.kv_tokens:,} tokens" if work.kv_tokens else ""
     more = " (two for a large gain, more for a close call)" if spec.second_look and budget.rounds == spec.rounds else ""
-    rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst"
-    rounds += ", and long replays at the edge" * study.seeks_capacity
+    rounds = f"{count(budget.rounds, 'round')} against the baseline{more}, then a burst that tests memory"
+    rounds += ", and long replays that find the highest load" * study.seeks_capacity
     if not spec.rounds:
         rounds = "skipped by --confirm 0, so the verdict will be unconfirmed"
     elif not budget.rounds:
@@ -96,7 +96,10 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         *([("Trial", each_trial(work))] if work.pass_s else []),
         ("Requests", f"{len(work.slots):,}{each}, with prompts of {work.means.prompt:,.0f} tokens on average{cache}"),
         ("Answers", work.lengths),
-        ("Launches", "batch limits are lowered in the running engine" if live else "one for each setting"),
+        (
+            "Launches",
+            "batch limits are lowered in the running engine, with no restart" if live else "one for each setting",
+        ),
         ("Confirm", rounds),
         ("Time", f"{time_left(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
     ]
@@ -137,7 +140,7 @@ def _levers(study: Study, work: Work) -> list[str]:
 
 def _ladder(study: Study, work: Work) -> str:
     if study.seeks_capacity:
-        return f"from {study.load_of(work.first_load or work.loads[0])}, up or down to the edge"
+        return f"from {study.load_of(work.first_load or work.loads[0])}, up or down to the highest within the limits"
     if study.spec.load_kind == "speed":
         return "the recorded speed, then doublings of it while the best settings keep up"
     return f"searched from {work.loads[0]:g} to {study.load_of(work.loads[-1])}"

@@ -13,11 +13,13 @@ from autotune.engine.command import ServeCommand, describe_settings
 from autotune.engine.rules import gpus_used
 from autotune.planner.contest import open_contest
 from autotune.planner.costs import Costs
+from autotune.report.text.advice import command_on, confirm_command, how_to_resume
 from autotune.report.text.capacity import about_edge, about_fleet, about_sessions, capacity_claim
 from autotune.report.text.caveats import caveats, failed_checks
 from autotune.report.text.changes import about_loss, about_quality, about_speculation, about_worth, levers_left
 from autotune.report.text.client import client_advice, job_seconds
 from autotune.report.text.lines import axis_name, change, figures, metric_name, percent, point, settings_of
+from autotune.report.text.unsafe import about_unsafe, lowest_first
 from autotune.units import count, format_duration
 from autotune.verdict.decision import holds_throughput
 from autotune.verdict.front import choose, eligible, nearest_miss
@@ -33,6 +35,13 @@ class Words:
     client: list[str] = field(default_factory=list)
     """How to drive the server."""
     caveats: list[str] = field(default_factory=list)
+    confirm: str | None = None
+    """The command that confirms the verdict. The last caveat ends in it."""
+
+    @property
+    def notes(self) -> list[str]:
+        """The caveats, for where that command is shown apart."""
+        return [caveat.removesuffix(f" {self.confirm}") for caveat in self.caveats]
 
 
 def explain(study: Study) -> Words:
@@ -44,25 +53,34 @@ def explain(study: Study) -> Words:
         study.exported(verdict.winner),
         client_advice(study, verdict.load, verdict.at_load),
         caveats(study, verdict),
+        confirm_command(study),
     )
 
 
 def _no_verdict(study: Study) -> Words:
     if eligible(study, study.feasible):
-        return Words("No setting passed the confirmation.", _fallen(study))
+        return Words("No setting passed the confirmation.", _fallen(study) + about_unsafe(study))
     if miss := nearest_miss(study):
-        misses = " and ".join(miss.result.misses(study.spec.objective))
+        misses = " and ".join(miss.result.misses(study.spec.objective)) or "it fell behind the arrivals"
         nearest = f"The nearest miss is trial {miss.number} ({settings_of(study, miss)}, {study.load_of(miss.load)})"
-        remedy = "Try other limits with `autotune show --slo`, which needs no engine time, or search lower loads."
+        other_limits = command_on(study, "show", "--slo", "LIMIT")
+        remedy = f"Try other limits with `{other_limits}`, which needs no engine time, or search lower loads."
         return Words(
             "No trial meets the limits.",
-            [f"{nearest}: {misses}.", *([remedy] if has_answer(study) else _what_is_missing(study))],
+            [
+                f"{nearest}: {misses}.",
+                *([remedy] if has_answer(study) else _what_is_missing(study)),
+                *about_unsafe(study),
+            ],
         )
-    reasons = [each.failure.reason for each in study.trials if each.failure and each.state in ("unsafe", "failed")]
+    failed = lowest_first(study, (each for each in study.trials if each.state in ("unsafe", "failed")))
+    reasons = [each.failure.reason for each in failed if each.failure]
     if not reasons:
         return Words("No trial has finished yet.")
-    remedy = "`autotune show --json` names each trial's log. Once the cause is gone, add --retry."
-    return Words("No trial was both safe and complete.", [*list(dict.fromkeys(reasons))[:3], remedy])
+    remedy = f"`{command_on(study, 'show', '--json')}` names each trial's log. Once the cause is gone, add --retry."
+    return Words(
+        "No trial was both safe and complete.", [*list(dict.fromkeys(reasons))[:3], *about_unsafe(study), remedy]
+    )
 
 
 def _headline(study: Study, verdict: Verdict) -> str:
@@ -99,10 +117,10 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
     if baseline and verdict.against and winner is not baseline:
         details.append(f"The baseline, at {study.load_of(baseline.load)}: {figures(study, verdict.against)}.")
     if verdict.answer == "no answer yet":
-        return details + _what_is_missing(study)
-    details += _evidence(study, verdict) + about_worth(study, winner, verdict.metric) + about_speculation(study)
+        return details + about_unsafe(study) + _what_is_missing(study)
+    details += _evidence(study, verdict) + about_worth(study, verdict) + about_speculation(study)
     details += _per_gpu(study, verdict) + about_loss(study, winner, verdict.metric) + about_quality(study, winner)
-    details += [f"Not tried: {text}." for text in levers_left(study, winner)]
+    details += about_unsafe(study) + not_tried(study, verdict)
     if objective.slos and not verdict.at_edge:
         share = fmean((each.goodput(objective) or 0) / each.throughput for each in verdict.figures)
         details.append(
@@ -118,22 +136,31 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
     return details + _fallen(study) + _payback(study, verdict)
 
 
+def not_tried(study: Study, verdict: Verdict) -> list[str]:
+    lines = [f"Not tried: {text}." for text in levers_left(study, verdict.winner)]
+    if not verdict.at_edge and verdict.confirmation and (outlook := verdict.confirmation.outlook) and untried(study):
+        lines.append(
+            f"Predicted, from the engine model and the trials: no untried batch limit or load would gain more than "
+            f"{max(outlook - 1, 0.01):.0%} further."
+        )
+    return lines
+
+
 def _what_is_missing(study: Study) -> list[str]:
     spec, costs, left = study.spec, Costs(None), untried(study) or 0
     tried = {trial.command.key for trial in study.counted if trial.failure and not trial.baseline}
     why, how = "The study was stopped", ""
     if spec.trials and study.trials_used >= spec.trials:
-        why, how = f"--trials {spec.trials} is used up", " with more --trials"
+        why, how = f"--trials {spec.trials} is used up", "more --trials"
     elif spec.budget_s:
-        why, how = f"The study ended after {format_duration(study.spent_s)} of its budget", " with a larger --budget"
+        why, how = f"The study ended after {format_duration(study.spent_s)} of its budget", "a larger --budget"
     load = study.fixed_load or max(study.loads)
     seconds = costs.job_s(study, Attempt(command=spec.baseline, load=load), launch=True)
     confirming_s = open_contest(study, costs).seconds(study, costs, spec.rounds)
     confirming = f", and confirming it {format_duration(confirming_s)}" if spec.rounds else ""
     return [
         f"{why}, with {count(left, 'setting')} untried{f' and {len(tried):,} that did not run' if tried else ''}.",
-        f"Measuring another setting takes about {format_duration(seconds)}{confirming}. "
-        f"To go on, run the same `autotune study` command{how}.",
+        f"Measuring another setting takes about {format_duration(seconds)}{confirming}. {how_to_resume(study, how)}",
     ]
 
 
@@ -165,11 +192,6 @@ def _evidence(study: Study, verdict: Verdict) -> list[str]:
         ][-1:]
     if verdict.answer == "keep":
         lines.append(_ruled_out(study, metric))
-    if terms and (outlook := terms.outlook) and untried(study):
-        lines.append(
-            f"Predicted, from the engine model and the trials: no untried batch limit or load would gain more than "
-            f"{max(outlook - 1, 0.01):.0%} further."
-        )
     if decision.throughput:
         lines.append(f"Throughput: {change(decision.throughput, 'throughput')}.")
     if decision.from_flags and decision.from_load and decision.finding in ("gain", "load"):
@@ -235,5 +257,5 @@ def _fallen(study: Study) -> list[str]:
 
 def live_gap(decision: Decision) -> str:
     gap = f"{(decision.live_gap or 1) - 1:+.1%}"
-    trust = " That is a large gap, so live trials are no longer trusted." if live_misled(decision) else ""
-    return f"Against the baseline, the finalist did {gap} in real launches compared with its live trial.{trust}"
+    trust = " That is a large gap, so such trials are no longer trusted." if live_misled(decision) else ""
+    return f"The finalist's lead was {gap} in real launches, compared with its trial without a restart.{trust}"

@@ -19,8 +19,8 @@ addEventListener("beforeprint", () => plots.forEach((plot) => Plotly.relayout(pl
 addEventListener("afterprint", () =>
   plots.forEach((plot) => Plotly.relayout(plot, { width: null, height: null, autosize: true })));
 
-document.getElementById("copy")?.addEventListener("click", async ({ target: button }) => {
-  const command = document.getElementById("command");
+async function copy({ target: button }) {
+  const command = document.getElementById(button.dataset.copies);
   let copied = true;
   try {
     await navigator.clipboard.writeText(command.textContent);
@@ -31,4 +31,5 @@ document.getElementById("copy")?.addEventListener("click", async ({ target: butt
   }
   button.textContent = copied ? "Copied" : "Press Ctrl-C";
   setTimeout(() => (button.textContent = "Copy"), 3000);
-});
+}
+for (const button of document.querySelectorAll("[data-copies]")) button.addEventListener("click", copy);

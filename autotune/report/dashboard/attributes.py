@@ -1,0 +1,64 @@
+"""What autotune says in the dashboard. It is all in attributes, so that the notes are the user's alone."""
+
+from typing import Any
+
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.report.bottleneck import bottleneck, focus_of
+from autotune.report.text.ending import ending
+from autotune.report.text.lines import axes_of, axis_name, result_line
+from autotune.report.text.verdict import explain
+from autotune.verdict.front import front
+from autotune.verdict.judge import judge
+
+JUDGED_BY = "judged by"
+"""It changes whenever the trials that are already in the copy do. page.js reads it, and those of `study_attributes`."""
+
+
+def judged_by(study: Study) -> str:
+    spec, objective = study.spec, study.spec.objective
+    terms = [f"latency as {axis_name(study)}", *map(str, objective.slos), f"a memory floor of {spec.floor:,} bytes"]
+    if spec.allow_lossy or (study.work and study.work.reference):
+        terms.append(f"a drift of {objective.max_drift:g}")
+    terms += ["keeping up with the arrivals"] * study.seeks_capacity
+    terms += ["the throughput of a long job"] * (spec.estimator != "format 1")
+    terms += ["launched trials only"] * spec.live_set_aside
+    # A copy that an earlier release made may show these values.
+    if hidden := {name for each in study.trials for name in each.command.secrets} | {*spec.baseline.secrets}:
+        terms.append(f"without the values of {' '.join(sorted(hidden))}")
+    return ", ".join(terms)
+
+
+def study_attributes(study: Study, running: bool) -> dict[str, Any]:
+    """Always the same keys, since Optuna can remove none."""
+    verdict, words, focus = judge(study), explain(study), focus_of(study)
+    return {
+        "verdict": words.headline,
+        "command": words.command.shell() if words.command else "",
+        "evidence": _plain(*words.details),
+        "client": _plain(*words.client),
+        "bottleneck": _plain(bottleneck(study, focus).line) if focus else "",
+        "caveats": _plain(*words.notes),
+        "confirm with": words.confirm or "",
+        "ending": _plain(ending(study, running).text),
+        "front": ", ".join(str(trial.number) for trial in front(study)),
+        "verdict's trial": verdict.winner.number if verdict and verdict.answer != "no answer yet" else "",
+    }
+
+
+def _plain(*sentences: str) -> str:
+    return " ".join(sentences).replace("`", "")
+
+
+def trial_attributes(study: Study, trial: Measurement) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        "state": trial.state,
+        "baseline": trial.baseline,
+        "feasible": study.is_feasible(trial),
+        "outcome": result_line(study, trial),
+        "command": study.exported(trial).shell(),
+    }
+    if trial.failure:
+        return attributes | {"reason": trial.failure.reason}
+    limited = {f"{axis} (s)": trial.result.figure(axis) for axis in axes_of(study)[1:]}
+    return attributes | {name: seconds for name, seconds in limited.items() if seconds is not None}

@@ -1,0 +1,48 @@
+"""The settings that a guard stopped, the least demanding first: those mark where the danger begins."""
+
+from collections.abc import Iterable
+
+from autotune.core.measurement import Measurement
+from autotune.core.study import Study
+from autotune.engine.command import describe_settings, to_number
+from autotune.engine.memory import as_demanding
+from autotune.verdict.exclusions import culprit
+
+_NAMED = 4
+
+
+def lowest_first(study: Study, failed: Iterable[Measurement]) -> list[Measurement]:
+    """One for each command, at the lowest load at which it failed."""
+    lowest: dict[str, Measurement] = {}
+    for each in sorted(failed, key=lambda each: 0 if each.failure and each.failure.at_start else each.load):
+        lowest.setdefault(culprit(study, each).key, each)
+
+    def values(each: Measurement) -> list[tuple[str, float]]:
+        changes = study.changes(culprit(study, each))
+        return sorted((name, to_number(value) or 0) for name, value in changes.items())
+
+    # Those that imply no other come first. In rising order, what one implies is among those before it.
+    least: list[Measurement] = []
+    implied: list[Measurement] = []
+    for each in sorted(lowest.values(), key=values):
+        follows = any(as_demanding(culprit(study, each), culprit(study, other)) for other in least)
+        (implied if follows else least).append(each)
+    return least + implied
+
+
+def mishap_words(study: Study, mishap: Measurement) -> str:
+    """Like `--max-num-seqs 64 at 16 in flight (trial 5)`."""
+    flags = describe_settings(study.changes(culprit(study, mishap))) or "your command"
+    if mishap.failure and mishap.failure.at_start:
+        when = "at start-up"
+    else:
+        when = f"in a burst of {mishap.load}" if mishap.purpose == "burst" else f"at {study.load_of(mishap.load)}"
+    return f"{flags} {when}" + (f" (trial {mishap.number})" if mishap.purpose == "trial" else "")
+
+
+def about_unsafe(study: Study) -> list[str]:
+    if not (unsafe := lowest_first(study, (each for each in study.mishaps if each.state == "unsafe"))):
+        return []
+    named = "; ".join(mishap_words(study, each) for each in unsafe[:_NAMED])
+    more = f"; and {len(unsafe) - _NAMED:,} more" if len(unsafe) > _NAMED else ""
+    return [f"Unsafe{', from the lowest' * (len(unsafe) > 1)}: {named}{more}."]
