@@ -97,7 +97,7 @@ def _weighed(study: Study, measurement: Measurement, failure: Failure) -> Failur
         return Failure("unsafe", "worker lost", f"{said}, the second such loss under these settings.", at_start=True)
     if failure.cause == "worker lost":
         return replace(failure, reason=f"{said}, so this is tried once more.")
-    if failure.cause in _CHANCY:
+    if failure.cause in _CHANCY and failure.state != "interrupted":
         tries = _PASSES if failure.cause == "dropped" and failure.partial else _LAUNCHES
         if _in_a_row(study, measurement) + 1 < tries:
             return replace(failure, state="interrupted", reason=f"{said}. That may be chance, so it is measured again.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from autotune.replay.calls import Call
-from autotune.replay.history import Echo
+from autotune.replay.history import Answered, with_answers
 from autotune.replay.load import Load, schedule
 
 # Overdue calls start this many at a time, so that the first of a burst need not wait until all are built.
@@ -65,16 +65,16 @@ class Dispatcher:
             await self.send(visit[0], self.calls[visit[0]], begins)
             return True
         turns: dict[int, asyncio.Task[bool]] = {}
-        echoes: list[tuple[Echo, str]] = []
+        answered: list[Answered] = []
         async with asyncio.TaskGroup() as tasks:
             for position in visit:
                 slot = self.calls[position].slot
                 awaited = [turns[each] for each in slot.after if each in turns]
-                turns[slot.index] = tasks.create_task(self._turn(position, awaited, begins, echoes))
+                turns[slot.index] = tasks.create_task(self._turn(position, awaited, begins, answered))
         return all(turn.result() for turn in turns.values())
 
     async def _turn(
-        self, position: int, awaited: Sequence[asyncio.Task[bool]], begins: float, echoes: list[tuple[Echo, str]]
+        self, position: int, awaited: Sequence[asyncio.Task[bool]], begins: float, answered: list[Answered]
     ) -> bool:
         """Returns whether it was sent."""
         if not all([await each for each in awaited]):
@@ -83,10 +83,8 @@ class Dispatcher:
         due = (self.now() if awaited else begins) + call.slot.think_s
         if self.load.seconds is not None and due > self.load.seconds:
             return False
-        body = call.body
-        for echo, answer in echoes:
-            body = echo.into(body, answer)
+        body = with_answers(call.body, answered)
         await asyncio.sleep(due - self.now())
         if (answer := await self.send(position, replace(call, body=body), due)) and call.echo:
-            echoes.append((call.echo, answer))
+            answered.append(Answered(call.echo, body, answer))
         return True

@@ -6,8 +6,10 @@ A real client sends back what it was told, which the engine still has in its cac
 import contextlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
 from autotune.workload.messages import estimate_tokens
 
@@ -20,24 +22,41 @@ _LAST_BLOCKS = 130
 
 
 @dataclass(frozen=True)
-class Echo:
-    """Where a call's answer stands in the turns after it."""
+class ChatEcho:
+    """A call's answer is this message of the turns after it."""
 
     recorded: str
-    message: int | None = None
-    """Its place among the messages. None for filler."""
-    lead: str = ""
-    """For filler, the end of the call's own prompt, which a trace's blocks do not cover."""
+    message: int
 
-    def into(self, body: Body, answer: str) -> Body:
-        if self.message is None:
-            is_raw = isinstance(body.get("prompt"), str)
-            return body | {"prompt": body["prompt"].replace(self.recorded, self.lead + answer, 1)} if is_raw else body
-        messages = list(body.get("messages", ()))
-        if len(messages) <= self.message or messages[self.message]["content"] != self.recorded:
-            return body
-        messages[self.message] = messages[self.message] | {"content": answer}
-        return body | {"messages": messages}
+
+@dataclass(frozen=True)
+class FillerEcho:
+    """A call's prompt and answer are the start of each later prompt that has this checksum for that many characters."""
+
+    characters: int
+    checksum: int
+
+
+Echo = ChatEcho | FillerEcho
+
+
+@dataclass(frozen=True)
+class Answered:
+    echo: Echo
+    sent: Body
+    answer: str
+
+
+def with_answers(body: Body, earlier: Sequence[Answered]) -> Body:
+    """Filler goes on from the latest turn that it continues, whose prompt holds the answers before."""
+    prompt, messages = body.get("prompt"), list(body.get("messages", ()))
+    for turn in reversed(earlier):
+        match turn.echo:
+            case FillerEcho(end, checksum) if isinstance(prompt, str) and crc32(prompt[:end].encode()) == checksum:
+                return body | {"prompt": turn.sent["prompt"] + turn.answer + prompt[end:]}
+            case ChatEcho(recorded, at) if at < len(messages) and messages[at]["content"] == recorded:
+                messages[at] = messages[at] | {"content": turn.answer}
+    return body | {"messages": messages} if messages else body
 
 
 def chat_echo(turn: Body, following: Body, answer_tokens: int) -> Echo | None:
@@ -47,7 +66,7 @@ def chat_echo(turn: Body, following: Body, answer_tokens: int) -> Echo | None:
     said = later[len(own)]
     is_text = said["role"] == "assistant" and isinstance(said["content"], str) and not said.get("tool_calls")
     is_whole = is_text and estimate_tokens(said["content"]) >= _MOST_OF_IT * answer_tokens
-    return Echo(said["content"], len(own)) if is_whole else None
+    return ChatEcho(said["content"], len(own)) if is_whole else None
 
 
 def filler_echo(turn: Body, following: Body, answer_tokens: int) -> Echo | None:
@@ -57,9 +76,8 @@ def filler_echo(turn: Body, following: Body, answer_tokens: int) -> Echo | None:
     words = lead.count(" ") + answer_tokens
     if not shared or lead.count(" ") > _LAST_BLOCKS or len(rest) <= words + 1:
         return None
-    # A few words of the common part keep a short answer from matching elsewhere.
-    anchor = own[max(0, shared - 80) : shared]
-    return Echo(anchor + " ".join(rest[: words + 1]), lead=anchor + lead)
+    end = shared + len(" ".join(rest[: words + 1]))
+    return FillerEcho(end, crc32(later[:end].encode()))
 
 
 def answer_in(stream: bytes) -> str:

@@ -90,7 +90,8 @@ def test_a_history_without_the_reasoning_or_near_the_context_stays_as_recorded(s
     assert sent[2]["messages"][1]["content"] == said
 
 
-def test_filler_goes_on_from_the_prompt_and_the_answer_before(server):
+@pytest.mark.parametrize("sizes", [(70, 110, 150), (70, 82, 94)])
+def test_filler_goes_on_from_the_prompt_and_the_answer_before(server, sizes):
     requests = [
         Request(
             line=1,
@@ -103,12 +104,12 @@ def test_filler_goes_on_from_the_prompt_and_the_answer_before(server):
             session=0,
             after=(at - 1,)[:at],
         )
-        for at, size in enumerate((70, 110, 150))
+        for at, size in enumerate(sizes)
     ]
     done, sent = run(server, calls_of(server, requests), Load("rate", 1))
     for at in (0, 1):
         assert sent[at + 1]["prompt"].startswith(sent[at]["prompt"] + " the river runs past an old mill and ")
-    assert [timing.prompt_tokens for timing in done.timings] == [70, 110, 150]
+    assert [timing.prompt_tokens for timing in done.timings] == list(sizes)
 
 
 def test_no_turn_is_sent_after_the_pass_closes(server):

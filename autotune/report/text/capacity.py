@@ -101,7 +101,8 @@ def about_sessions(verdict: Verdict) -> list[str]:
         return []
     own = verdict.baseline_edge and verdict.baseline_edge.held
     theirs = not verdict.winner.baseline and _sessions([own.result] if own and verdict.at_edge else verdict.against)
-    return [f"Sessions: {ours}" + (f". With your command, {theirs}." if theirs else ".")]
+    where = " at its own, lower capacity" * bool(own and verdict.at_edge)
+    return [f"Sessions: {ours}" + (f". With your command{where}, {theirs}." if theirs else ".")]
 
 
 def _sessions(results: Sequence[Result]) -> str:
