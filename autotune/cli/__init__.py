@@ -1,16 +1,21 @@
 """The `autotune` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
+from autotune.cli.check import check
+from autotune.cli.compare import compare
+from autotune.cli.confirm import confirm
 from autotune.cli.console import err, say
 from autotune.cli.dashboard import dashboard
 from autotune.cli.doctor import doctor
 from autotune.cli.export import export
 from autotune.cli.guard import guard
 from autotune.cli.inspect import inspect
+from autotune.cli.listing import list_studies
 from autotune.cli.predict import predict
 from autotune.cli.record import record
 from autotune.cli.replay import replay
@@ -26,8 +31,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (study, show, export, report, dashboard, predict, stop, doctor, guard, inspect, record, replay):
-    app.command()(command)
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Tune": (doctor, study, stop, confirm, export),
+    "Review": (show, report, dashboard, predict),
+    "Keep it true": (list_studies, check, compare),
+    "Workloads and servers": (inspect, record, replay, guard),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.partition("_")[0], rich_help_panel=panel)(command)
 
 
 def _print_version(asked: bool) -> None:

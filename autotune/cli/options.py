@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, Option("--detach", help="Run in the background.")]
 
 WORKLOAD = "Workload"
 Template = Annotated[
@@ -80,12 +81,16 @@ Rate = Annotated[
 ]
 
 VERDICT = "Verdict"
-Goal = Annotated[
+GOALS = (
+    "throughput (the default for a batch job), latency (for timed traffic), capacity (the most traffic within the "
+    "limits) or knee."
+)
+Goal = Annotated[str | None, Option(metavar="NAME", help=GOALS, rich_help_panel=VERDICT)]
+QualityCheck = Annotated[
     str | None,
     Option(
-        metavar="NAME",
-        help="throughput (the default for a batch job), latency (for timed traffic), capacity (the most traffic "
-        "within the limits) or knee.",
+        metavar="COMMAND",
+        help="Your own check: it gets the server's URL, and prints a score that must hold.",
         rich_help_panel=VERDICT,
     ),
 ]
@@ -139,6 +144,9 @@ Command = Annotated[
 Vllm = Annotated[
     str | None,
     Option(metavar="PATH", help="The engine's executable. Default: vllm on PATH.", rich_help_panel=ENGINE),
+]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Launch on a Ray cluster: HOST:PORT or auto.", rich_help_panel=ENGINE)
 ]
 Gpus = Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, e.g. 0,1.", rich_help_panel=ENGINE)]
 

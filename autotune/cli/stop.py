@@ -18,9 +18,8 @@ def stop(db: o.Db = "autotune.db", name: o.Name = None) -> None:
     from autotune.store.store import find_study, stores_in
 
     database = open_database(db)
-    store = find_study(database, name)
-    if name is None:
-        store = next((each for each in stores_in(database) if each.runner()), store)
+    running = (each for each in stores_in(database, checks=True) if name in (None, each.name) and each.runner())
+    store = next(running, None) or find_study(database, name)
     if not (runner := store.runner()):
         say(f"The study {store.name} is not running.")
         return
@@ -33,4 +32,4 @@ def stop(db: o.Db = "autotune.db", name: o.Name = None) -> None:
         if time.monotonic() > deadline:
             raise AutotuneError(f"Process {runner} has not ended.", f"`kill -9 {runner}` ends it and its engine.")
         time.sleep(0.1)
-    say(f"Stopped the study {store.name}. Run the same `autotune study` command to resume it.")
+    say(f"Stopped the study {store.name}. Run the same command to resume it.")

@@ -2,18 +2,26 @@
 
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from autotune.cli import options as o
-from autotune.cli.console import say
+from autotune.cli.running import run_to_verdict
 
-_SEARCH = "Search"
+_SEARCH, _STORE = "Search", "Study file and store"
 _SWITCHES = ("relaunch", "confirm_only", "retry", "allow_lossy")
 
 
 def study(
     command: o.Command = None,
-    workload: Annotated[str | None, Option(metavar="FILE", help="Your requests.", rich_help_panel=o.WORKLOAD)] = None,
+    workload: Annotated[
+        str | None, Option(metavar="FILE", help="Your requests. It is the one that you must give.")
+    ] = None,
+    budget: Annotated[str | None, Option(metavar="TIME", help="The most time to spend, e.g. 8h.")] = None,
+    slo: Annotated[
+        list[str] | None, Option(metavar="LIMIT", help="A limit on latency, e.g. 'ttft.p95<=2s'. Repeatable.")
+    ] = None,
+    goal: Annotated[str | None, Option(metavar="NAME", help=o.GOALS)] = None,
+    detach: o.Detach = False,
     template: o.Template = None,
     requests: o.Requests = None,
     output_tokens: o.OutputTokens = None,
@@ -38,10 +46,7 @@ def study(
             rich_help_panel=o.ENGINE,
         ),
     ] = None,
-    ray: Annotated[
-        str | None,
-        Option(metavar="ADDRESS", help="Launch on a Ray cluster: HOST:PORT or auto.", rich_help_panel=o.ENGINE),
-    ] = None,
+    ray: o.Ray = None,
     concurrency: o.Concurrency = None,
     speed: o.Speed = None,
     rate: o.Rate = None,
@@ -87,31 +92,22 @@ def study(
         str | None,
         Option(metavar="SHARE", help="How far answers may drift. Default 5%.", rich_help_panel=_SEARCH),
     ] = None,
-    quality_check: Annotated[
-        str | None,
-        Option(
-            metavar="COMMAND",
-            help="Your own check: it gets the server's URL, and prints a score that must hold.",
-            rich_help_panel=_SEARCH,
-        ),
-    ] = None,
+    quality_check: o.QualityCheck = None,
     trials: Annotated[
         int | None, Option(metavar="N", min=1, help="The most trials to measure.", rich_help_panel=_SEARCH)
-    ] = None,
-    budget: Annotated[
-        str | None,
-        Option(
-            metavar="TIME",
-            help="The most engine time, with the confirmation, e.g. 8h.",
-            rich_help_panel=_SEARCH,
-        ),
     ] = None,
     relaunch: Annotated[
         bool, Option("--relaunch", help="A real launch for every set of settings.", rich_help_panel=_SEARCH)
     ] = False,
-    goal: o.Goal = None,
+    hints: Annotated[
+        bool | None,
+        Option(
+            "--hints/--no-hints",
+            help="Whether to start from what the store's studies learnt of this model. Default: yes.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
     latency: o.Latency = None,
-    slo: o.Slo = None,
     target_rate: o.TargetRate = None,
     price: o.Price = None,
     confirm: Annotated[
@@ -127,7 +123,7 @@ def study(
         bool,
         Option(
             "--confirm-only",
-            help="Confirm the verdict so far, whatever the budget.",
+            help="The same as `autotune confirm`.",
             rich_help_panel=o.VERDICT,
         ),
     ] = False,
@@ -143,50 +139,35 @@ def study(
     ] = False,
     config: Annotated[
         str | None,
-        Option(metavar="FILE", help="A study file. Default: autotune.toml, if no command or model is given."),
+        Option(
+            metavar="FILE",
+            help="A study file. Default: autotune.toml, if no command or model is given.",
+            rich_help_panel=_STORE,
+        ),
     ] = None,
     db: Annotated[
-        str | None, Option(metavar="PATH_OR_URL", help="An SQLite file or a postgresql:// URL. Default autotune.db.")
+        str | None,
+        Option(
+            metavar="PATH_OR_URL",
+            help="An SQLite file or a postgresql:// URL. Default autotune.db.",
+            rich_help_panel=_STORE,
+        ),
     ] = None,
     name: Annotated[
-        str | None, Option(metavar="TEXT", help="The study's name. Default: from the model and workload.")
+        str | None,
+        Option(metavar="TEXT", help="The study's name. Default: from the model and workload.", rich_help_panel=_STORE),
     ] = None,
-    seed: o.Seed = None,
-    detach: Annotated[bool, Option("--detach", help="Run in the background.")] = False,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, help="Seeds every random choice. Default 0.", rich_help_panel=_SEARCH)
+    ] = None,
 ) -> None:
-    """Search for the best safe serve command. Run it again to resume."""
+    """Search for the best safe serve command. Run it again to resume.
+
+    autotune study --workload requests.jsonl -- vllm serve MODEL
+
+    Most studies need no more than the first box of options.
+    """
     given = {key: value for key, value in locals().items() if key != "detach"}
     given |= {key: None for key, value in given.items() if value in ([], ()) or (value is False and key in _SWITCHES)}
 
-    from autotune.cli.background import Detached, interrupt_on_signals
-
-    detached = Detached() if detach else None
-    interrupt_on_signals()
-
-    from autotune.cli.progress import Progress
-    from autotune.cli.results import print_status, print_verdict
-    from autotune.tuner.options import Options
-    from autotune.tuner.run import open_run
-    from autotune.verdict.judge import judge
-
-    progress = Progress()
-    with open_run(Options(**given), progress) as run:
-        if detached:
-            with run.store.database.explained():
-                detached.leave(run.store.file("run.log"))
-        try:
-            with progress.live():
-                ended = run.go()
-        except KeyboardInterrupt:
-            say("\nInterrupted. Finished trials are kept; run the same command to resume.", "yellow")
-            raise
-    say()
-    print_status(ended)
-    print_verdict(ended)
-    verdict = judge(ended)
-    if not verdict:
-        raise Exit(1)
-    say(
-        "\nNext: `autotune export` prints the command; `autotune report` and `autotune dashboard` show why.",
-        "dim",
-    )
+    run_to_verdict(given, detach)

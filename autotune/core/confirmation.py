@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune.core.gain import Gain
+from autotune.core.gain import Gain, KnownGain
 from autotune.core.objective import Metric, Objective
 
 DEFAULT_ROUNDS = 4
@@ -79,6 +79,8 @@ class Confirmation:
     """Whether the baseline stands alone under the default rounds, which pass over trials that are like it."""
     outlook: float | None = None
     """By the engine model, the most that the batch limits and loads which were left untried could gain, as a factor."""
+    known: KnownGain | None = None
+    """The finalist's gain in an earlier study, which named it before this one had measured anything."""
     decision: Decision | None = None
 
     @property

@@ -22,6 +22,16 @@ class Gain:
         return self.low is not None and self.low > level
 
 
+@dataclass(frozen=True)
+class KnownGain:
+    """As an earlier study measured it."""
+
+    metric: Metric
+    ratio: float
+    noise: float | None
+    """The standard deviation of its rounds' log ratios. None if it had only one."""
+
+
 def ratio(ours: Result, theirs: Result, metric: Metric, axis: Axis) -> float:
     """By what factor ours is better."""
     return ours.throughput / theirs.throughput if metric == "throughput" else theirs.latency(axis) / ours.latency(axis)

@@ -64,6 +64,10 @@ class LaunchRecord:
     def until(self) -> float:
         return self.started + self.seconds
 
+    def is_plain(self, command: ServeCommand) -> bool:
+        """Whether it is just what an export of the command starts, without the scheduler subclass."""
+        return command.key == self.command.key and not (self.limits or self.not_live)
+
     def serves(self, command: ServeCommand) -> bool:
         """Whether it is this command's engine, or can act as it."""
         if self.ignores_salt:

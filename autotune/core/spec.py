@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autotune.core.hints import Hints
 from autotune.core.objective import Objective
+from autotune.core.recheck import Recheck
 from autotune.engine.command import ServeCommand
 from autotune.engine.devices import on_any_devices, visible_devices
 from autotune.engine.space import Space
 from autotune.replay.load import LoadKind
+from autotune.workload import ReadOptions
 
 DEFAULT_START_S = 2 * 3600
 
@@ -33,6 +36,8 @@ class WorkloadFacts:
     """0 if the workload has no output lengths."""
     sessions: int | None = None
     """None if every request stands alone."""
+    reading: ReadOptions | None = None
+    """None in format 1. A template is prompt text, so it is empty here, and lies beside the logs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +74,9 @@ class Spec:
     """The nearest safe command, with every variable that it runs with."""
     changes: tuple[str, ...] = ()
     """Why the baseline is not the given command."""
+    hints: Hints = Hints()  # noqa: RUF009 (it is frozen)
+    recheck: Recheck | None = None
+    """Set if this is no search, but a check of another study's recommendation."""
     folder: str = ""
     unified: bool = False
     live_set_aside: bool = False
@@ -112,6 +120,7 @@ class Spec:
             "the load levels": (self.load_kind, self.loads),
             "the tuned flags": (self.space, self.presets, self.allow_lossy),
             "the other checkpoints or drafters": (self.checkpoints, self.drafters),
+            "the purpose": self.recheck is None,
             "the check of quality": self.quality_check,
             "the sample": (self.requests, self.seed),
             "the output lengths": (self.output_tokens, self.max_tokens, self.temperature),

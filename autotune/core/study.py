@@ -105,6 +105,10 @@ class Study:
         retried = self.spec.retried
         return measurement.number < (retried.trials if measurement.purpose == "trial" else retried.checks)
 
+    def is_a_trial_too(self, check: Measurement) -> bool:
+        """Whether it is a round that took no time of its own, since the trial of a former winner stands for it."""
+        return check.purpose == "round" and check.launch is not None and self.launches[check.launch].purpose == "search"
+
     def is_above_floor(self, measurement: Measurement) -> bool:
         lowest, floor = measurement.outcome.lowest_memory, self.spec.floor
         guarded = measurement.launch is not None and self.launches[measurement.launch].floor >= floor
@@ -144,6 +148,12 @@ class Study:
     def mishaps(self) -> Sequence[Measurement]:
         every = (*self.trials, *self.checks)
         return [each for each in every if each.state in ("unsafe", "failed") and self.counts(each)]
+
+    @cached_property
+    def probed(self) -> Sequence[LaunchRecord]:
+        """The launches whose steps were timed, with any that are borrowed from an earlier study."""
+        borrowed = self.spec.hints.probed if self.work and self.work.borrows_probes else ()
+        return [launch for launch in (*borrowed, *self.launches) if launch.probes]
 
     @property
     def trials_used(self) -> int:

@@ -82,6 +82,10 @@ class Work:
     """Real prompt tokens for each one that is estimated without a tokenizer."""
     lengths: str
     """Where the output lengths came from."""
+    lengths_guessed: bool = False
+    """Whether hardly an answer ended in the pilot's time."""
+    borrows_probes: bool = False
+    """Whether the engine has the pace that it had in an earlier study, whose probes then stand for it."""
     warnings: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
     """The levers, and the flags of the presets, that are not searched, each with the reason."""

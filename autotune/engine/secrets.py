@@ -27,6 +27,12 @@ def _exported_secrets(environment: Mapping[str, str]) -> set[str]:
     return {value for name, value in environment.items() if len(value) >= _DISTINCT and is_secret(name, value)}
 
 
+def may_hold_secret(prose: str) -> bool:
+    """For text that people write, in which a long word of letters and digits is no word."""
+    has_token = any(len(word) >= 2 * _DISTINCT and _RANDOM.search(word) for word in re.findall(r"[\w+/=.~-]+", prose))
+    return has_token or bool(credentials_in(prose)) or any(each in prose for each in _exported_secrets(os.environ))
+
+
 def hide_secrets(command: ServeCommand, tuned: Tuned | None = None) -> tuple[ServeCommand, Secrets]:
     """Replaces each value that is not known to be harmless with a reference to a variable."""
     if credentials_in(command.model):

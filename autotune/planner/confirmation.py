@@ -28,11 +28,11 @@ def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Conf
             return replace(terms, decision=decision)
         finalist = study.trials[terms.finalist]
         # The burst follows the first round, on its engine, so a finalist that cannot take it falls early.
-        return _burst(study, finalist) if made and not burst_of(study, finalist) else _side(study, terms, made, worker)
+        return burst(study, finalist) if made and not burst_of(study, finalist) else _side(study, terms, made, worker)
     held = standing(study)
     winner = study.trials[number] if held and (number := held[-1][1].winner) is not None else None
     if winner and not burst_of(study, winner):
-        return _burst(study, winner)
+        return burst(study, winner)
     finalist_to_be = next_finalist(study)
     if finalist_to_be and (rounds := contest_for(study, finalist_to_be).rounds_within(study, costs, time_left)):
         return terms_for(study, finalist_to_be, rounds)
@@ -62,7 +62,7 @@ def _side(study: Study, terms: Confirmation, number: int, worker: str) -> Attemp
     return replace(_check(study, "round", side, side.load), confirmation=terms.number, round=number)
 
 
-def _burst(study: Study, trial: Measurement) -> Attempt:
+def burst(study: Study, trial: Measurement) -> Attempt:
     """No burst repeats what the search found unsafe."""
     recommended = in_flight(study, trial)
     return _check(study, "burst", trial, recommended if weakness(study, trial.command) else max(BURST, recommended))

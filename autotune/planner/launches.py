@@ -19,7 +19,7 @@ def can_reuse(study: Study, engine: LaunchRecord | None, attempt: Attempt) -> bo
             return False
         return engine.command.key == attempt.command.key or not (engine.not_live or needs_own_launch(study, attempt))
     if engine.purpose != "confirmation":
-        return False
+        return attempt.purpose != "round" and engine.is_plain(attempt.command)
     # Each round has launches of its own, so that the rounds are independent.
     served = (check for check in study.checks if check.launch == engine.number)
     own = (attempt.purpose, attempt.confirmation, attempt.round)

@@ -11,10 +11,11 @@ from autotune.core.measurement import Attempt, Measurement
 from autotune.core.study import Entry, Study
 from autotune.engine.live import obstacle
 from autotune.engine.rules import answer_changes, suspect_changes
-from autotune.planner import confirmation
+from autotune.planner import confirmation, recheck
 from autotune.planner.amendments import amendment
 from autotune.planner.budget import Budget
 from autotune.planner.costs import Costs
+from autotune.planner.hints import as_first_round, early_burst, is_foretold, with_known_gain
 from autotune.planner.launches import can_reuse, host_for
 from autotune.planner.retries import reviewed, suspects
 from autotune.planner.search.guide import Guide
@@ -40,6 +41,8 @@ class Planner:
         # The pilot fixes the work of all, so it runs alone too.
         if any(job.alone or job.work is None for job in running):
             return None
+        if study.spec.recheck:
+            return None if running else self._recheck(study, worker)
         step = None if self.site.confirm_only else amendment(study, self.site) or self._search(study, worker, running)
         if step is None and study.work and not running:
             step = self._confirm(study, worker)
@@ -71,6 +74,8 @@ class Planner:
 
     def _search(self, study: Study, worker: str, running: Sequence[Job]) -> Step:
         engine, budget = _engine(study, worker), self.budget(study)
+        if not running and (kept := early_burst(study, engine)):
+            return self._job(study, worker, confirmation.burst(study, kept))
         space = budget.search_space(_taken(study, worker, running))
         search = Search(self._guide(space, engine))
         finishing = search.finishing_trials()
@@ -89,11 +94,28 @@ class Planner:
         budget = self.budget(study)
         step = confirmation.next_step(study, self._costs, worker, budget.time_left)
         if isinstance(step, Confirmation) and not step.decision:
-            return replace(step, outlook=self._guide(budget.search_space()).outlook())
+            return replace(with_known_gain(study, step), outlook=self._guide(budget.search_space()).outlook())
         if not isinstance(step, Attempt):
             return step
+        if (terms := confirmation.under_way(study)) and (trial := as_first_round(study, terms, step, worker)):
+            return trial
         job = self._job(study, worker, step)
         return job if budget.has_time_for(job) else None
+
+    def _recheck(self, study: Study, worker: str) -> Job | None:
+        if not (attempt := recheck.next_attempt(study)):
+            return None
+        return Job(
+            attempt=attempt,
+            spec=study.spec,
+            work=study.work,
+            host=None if study.work and recheck.serves(study, _engine(study, worker), attempt) else attempt,
+            alone=True,
+            check_quality=recheck.needs_quality_check(study, attempt),
+            stop=stop_rule(study, attempt),
+            window=window_plan(study, attempt),
+            burst_s=self._costs.burst_s(study) if attempt.purpose == "burst" else None,
+        )
 
     def _guide(self, space: SearchSpace, engine: LaunchRecord | None = None) -> Guide:
         return Guide(space, engine, self._surrogate, self._costs)
@@ -105,7 +127,8 @@ class Planner:
             attempt, host = space.pilot(attempt)
         elif not can_reuse(study, engine, attempt):
             host = attempt
-        if host and space and is_live(study, self.site) and not obstacle(attempt.command, self.site.flags):
+        may_be_live = space and is_live(study, self.site) and not is_foretold(study, attempt.command)
+        if host and space and may_be_live and not obstacle(attempt.command, self.site.flags):
             host, subclass = host_for(space, host), True
         launched = host or engine
         assert launched

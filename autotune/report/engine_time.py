@@ -13,7 +13,7 @@ _CHECKS = {"round": "confirmation rounds", "burst": "bursts", "headroom": "long 
 def engine_time(study: Study) -> dict[str, float]:
     """Seconds by use, the largest first. They add up to the study's engine time."""
     served: dict[int | None, list[Measurement]] = defaultdict(list)
-    for each in (*study.trials, *study.checks):
+    for each in (*study.trials, *(check for check in study.checks if not study.is_a_trial_too(check))):
         served[each.launch].append(each)
     spent: dict[str, float] = defaultdict(float)
     for launch in study.launches:

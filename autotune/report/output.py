@@ -1,6 +1,7 @@
 """Writes a report to a file, and never over the data that it was made from."""
 
 import errno
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from autotune.core.study import Study
@@ -28,11 +29,15 @@ def render(study: Study, store: Store, format: str) -> bytes:
 
 def write(study: Study, store: Store, out: str | Path | None, format: str | None = None) -> Path:
     format = format_for(out, format)
-    path = Path(out or DEFAULT_FILES[format]).expanduser()
+    return write_beside([(study, store)], out or DEFAULT_FILES[format], lambda: render(study, store, format))
+
+
+def write_beside(sources: Sequence[tuple[Study, Store]], out: str | Path, content: Callable[[], bytes]) -> Path:
+    path = Path(out).expanduser()
     try:
-        if what := _precious(study, store, path):
+        for what in filter(None, (_precious(study, store, path) for study, store in sources)):
             raise InputError(f"{path} is {what}, so it is left alone.", "Choose another file with --out.")
-        write_whole(path, render(study, store, format))
+        write_whole(path, content())
     except OSError as error:
         remedy = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
         raise InputError(f"Cannot write {path}: {error.strerror}.", f"{remedy} another file with --out.") from None

@@ -23,7 +23,7 @@ from autotune.replay.load import Load, schedule
 from autotune.replay.wave import Lengths, Start, with_kin
 from autotune.replay.window import SHORTEST, Window
 from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, shortened
-from autotune.runner.probes import WORTH_PROBING_S, probe, probed_need, refined
+from autotune.runner.probes import WORTH_PROBING_S, is_same_pace, probe, probed_need, refined
 from autotune.runner.sample import PILOT_REQUESTS, Sample
 from autotune.runner.sizing import SAMPLE, SPEEDS, Sizing, pace_of, probed_sequences
 from autotune.runner.windows import as_window
@@ -50,6 +50,7 @@ class Pilot:
         self._worker, self._workload, self._spec, self._doing, self._shape = worker, workload, spec, doing, shape
         self._sample = Sample(worker, workload, spec, harmony)
         self._longest: list[Slot] = []
+        self._borrowed: tuple[Probe, ...] = ()
 
     def warm_up(self) -> bool:
         """Returns whether the engine ignores `cache_salt`."""
@@ -71,7 +72,9 @@ class Pilot:
         if not (first := sample.draw(first_size)):
             raise too_long(sample.sampling.context or 0)
         pace = self._pace(attempt, first, launch_s)
-        if any(slot.output_tokens is None for slot in first):
+        if spec.hints.answers:
+            sample.take_answers(spec.hints.answers)
+        elif any(slot.output_tokens is None for slot in first):
             self._doing("Sampling the lengths of answers")
             sample.sample_answers(first, in_flight)
 
@@ -106,6 +109,8 @@ class Pilot:
             prefix_sharing=self._workload.prefix_sharing({slot.index for slot in slots}),
             token_ratio=sample.token_ratio(slots),
             lengths=sample.lengths(slots),
+            lengths_guessed=sample.is_guessed,
+            borrows_probes=bool(self._borrowed),
             warnings=tuple(self._warnings(slots, held_out, 0 if windows or self._sends_for_a_time else loads[-1])),
         )
 
@@ -119,7 +124,9 @@ class Pilot:
         return not self._spec.requests and (self._workload.has_sessions or self._spec.objective.goal == "capacity")
 
     def _gentle_load(self, sizing: Sizing) -> float:
-        workload, kind = self._workload, self._spec.load_kind
+        workload, kind, winner = self._workload, self._spec.load_kind, self._spec.hints.winner
+        if winner and winner.is_answer and winner.baseline_loads and not winner.settings:
+            return winner.baseline_loads[0]
         return sizing.gentle_load(
             kind, len(workload) / ((kind == "speed" and workload.span_s) or workload.session_count)
         )
@@ -131,6 +138,9 @@ class Pilot:
         pace, is_fixed = pace_of(lone.timings[0]), spec.requests and spec.loads and not spec.pulls_levers
         if launch_s < WORTH_PROBING_S or is_fixed or speculates(attempt.command):
             return pace
+        if spec.hints.probed and is_same_pace(pace, earlier := spec.hints.probed[0].probes):
+            self._borrowed = earlier
+            return refined(pace, earlier)
         self._doing("Timing the engine's steps")
         sizes = probed_sequences(attempt, spec.load_kind), typical.prompt_tokens, sample.sampling.context
         self.probes = self._worker.call(probe, pace, *sizes)
@@ -173,7 +183,7 @@ class Pilot:
 
     def _need(self, kv_tokens: int | None) -> CacheNeed:
         if not self._shape or self._shape.unknown or not (context := self._sample.sampling.context):
-            return probed_need(self.probes, kv_tokens)
+            return probed_need(self.probes or self._borrowed, kv_tokens)
         command, limits = self._spec.baseline, self._worker.status.limits or USUAL_LIMITS
         return KvCache(self._shape, command).need(context, int(command.number(TOKENS) or limits[TOKENS]))
 

@@ -11,6 +11,8 @@ from autotune.workload import Request
 WORTH_PROBING_S = 10
 """An engine that starts sooner than this has trials as cheap as probes."""
 _SHORT_PROMPT, _LONG_BATCH = 16, 4
+# Within this factor, trials correct the engine model as they would any other miss.
+_SAME_PACE = 1.25
 # A probe decodes for about this long, within these bounds on its tokens.
 _DECODING_S, _FEWEST_TOKENS, _MOST_TOKENS = 1, 10, 128
 
@@ -31,6 +33,11 @@ def _one(launch: Launch, sequences: int, words: int, answer: int) -> Probe:
     metrics, kv_use = result.metrics, result.engine.request_kv_use if result.engine else None
     prompt = max(1, round(metrics.prompt_tokens / max(metrics.completed, 1)))
     return Probe(sequences, prompt, answer, metrics.ttft.mean or 0, metrics.tpot.p50 or 0, kv_use)
+
+
+def is_same_pace(pace: Pace, probes: tuple[Probe, ...]) -> bool:
+    """Whether a lone request's step now takes about what it did among these probes."""
+    return 1 / _SAME_PACE < probes[0].tpot / pace.step_s < _SAME_PACE
 
 
 def refined(pace: Pace, probes: tuple[Probe, ...]) -> Pace:

@@ -7,6 +7,7 @@ from statistics import fmean, median
 
 import numpy as np
 
+from autotune.core.hints import KnownAnswers
 from autotune.core.outcome import Result
 from autotune.core.spec import Spec
 from autotune.core.work import LONGER
@@ -51,6 +52,7 @@ class Sample:
         self._shortened: set[int] = set()
         self._answers: dict[int, int] = {}
         self._bounded = self._cut_off = 0
+        self._known_from = ""
 
     @property
     def usable(self) -> int:
@@ -92,6 +94,14 @@ class Sample:
         if self._spec.load_kind != "speed" and self._workload.timed:
             return [replace(slot, arrival=None) for slot in slots]
         return slots
+
+    def take_answers(self, known: KnownAnswers) -> None:
+        self.sampling = replace(self.sampling, max_tokens=known.max_tokens)
+        self._answers, self._known_from = dict(known.lengths), known.study
+
+    @property
+    def is_guessed(self) -> bool:
+        return bool(self._cut_off) and len(self._answers) - self._cut_off < FEWEST_ENDED
 
     def sample_answers(self, slots: Sequence[Slot], in_flight: int) -> None:
         unknown = [slot for slot in slots if slot.output_tokens is None][:PILOT_REQUESTS]
@@ -137,6 +147,8 @@ class Sample:
             return f"{mean}, from --output-tokens"
         if not self._answers:
             return f"{mean}, from the workload"
+        if self._known_from:
+            return f"{mean}, as in the study {self._known_from}"
         share, pilot = self._bounded / len(self._answers), count(len(self._answers), "request")
         estimated = f"; {self._cut_off} were not waited for, and their lengths are estimates" if self._cut_off else ""
         return f"{mean}, from a pilot of {pilot}, of which {share:.0%} hit the bound{estimated}"
@@ -153,7 +165,7 @@ class Sample:
                 f"{self._bounded} of {len(self._answers)} answers hit the pilot's bound. If yours run longer, "
                 "raise --max-tokens."
             )
-        if self._cut_off and len(self._answers) - self._cut_off < FEWEST_ENDED:
+        if self.is_guessed:
             warnings.append(
                 "Hardly an answer ended in the pilot's time, so their lengths are a guess. Give them with "
                 "--output-tokens, or use a recording."

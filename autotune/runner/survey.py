@@ -7,7 +7,7 @@ from pathlib import Path
 from autotune.engine.command import ServeCommand
 from autotune.engine.container import seen_from_host
 from autotune.engine.devices import visible_devices
-from autotune.engine.flags import problems_in
+from autotune.engine.flags import problem_with, problems_in
 from autotune.engine.installation import Installation, inspect_installation, tool_path
 from autotune.engine.model import read_model
 from autotune.engine.secrets import Secrets, hub_token
@@ -43,10 +43,15 @@ def survey(
     unified: bool | None,
     devices: str | None = None,
     tell: Callable[[str], None] | None = None,
+    drops_dead_flags: bool = False,
 ) -> Survey:
     installation = inspect_installation(command, tell or (lambda _: None), secrets)
     command = replace(command, executable=installation.executable, container=installation.container)
     command = spelt_out(command, installation.flags)
+    if drops_dead_flags:
+        command = replace(
+            command, flags=tuple(each for each in command.flags if not problem_with(each, installation.flags))
+        )
     for problem in problems_in(command, installation.flags):
         raise problem
     machine = this_machine(installation.version, devices or visible_devices(command), unified)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -48,9 +49,10 @@ def _raw_specs(database: Database) -> dict[str, Json]:
         return {row.name: row.spec for row in connection.execute(query)}
 
 
-def stores_in(database: Database) -> list["Store"]:
-    """The latest first."""
-    return [Store(database, name) for name in reversed(_raw_specs(database))]
+def stores_in(database: Database, *, checks: bool = False) -> list["Store"]:
+    """The latest first. `checks` adds what `autotune check` has stored, which is no study to the user."""
+    specs = reversed(_raw_specs(database).items())
+    return [Store(database, name) for name, spec in specs if checks or not spec.get("recheck")]
 
 
 def find_study(database: Database, name: str | None) -> "Store":
@@ -59,6 +61,11 @@ def find_study(database: Database, name: str | None) -> "Store":
         raise InputError(f"There is no study in {database}.", "Run `autotune study` first.")
     if name is None:
         return next((each for each in stores if each.has_trials() or each.runner() is not None), stores[0])
+    if recheck := _raw_specs(database).get(name, {}).get("recheck"):
+        raise InputError(
+            f"{name} is a check of the study {recheck['claim']['study']}.",
+            "Name that study. `autotune list` shows what the check found.",
+        )
     if name not in (names := [each.name for each in reversed(stores)]):
         raise InputError(f"{database} has no study named {name!r}.", f"It has: {', '.join(names)}.")
     return Store(database, name)
@@ -83,6 +90,16 @@ class Store:
     def read_log(self, path: Path) -> str:
         return self.scrubbing().text(path.read_text(errors="replace"))
 
+    def keep_template(self, template: str) -> None:
+        """The database holds no prompt text. This folder is its owner's alone."""
+        with self.database.explained():
+            write_whole(self.file("template.txt"), os.fsencode(template))
+
+    def template(self) -> str | None:
+        with contextlib.suppress(OSError):
+            return os.fsdecode(self.file("template.txt").read_bytes())
+        return None
+
     def scrubbing(self) -> Scrubbing:
         return Scrubbing(_raw_specs(self.database)[self.name])
 
@@ -106,6 +123,11 @@ class Store:
 
     def exists(self) -> bool:
         return self.name in _raw_specs(self.database)
+
+    def updated(self) -> float:
+        """When its latest run began, in seconds since the epoch."""
+        with self.database.reading() as connection:
+            return float(connection.execute(sa.select(tables.studies.c.updated).where(self._own)).scalar_one())
 
     def has_trials(self) -> bool:
         with self.database.reading() as connection:

@@ -2,10 +2,8 @@
 
 import contextlib
 import difflib
-import hashlib
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -39,11 +37,11 @@ from autotune.store.location import open_database
 from autotune.store.store import Store, study_specs
 from autotune.tuner.baseline import read_given
 from autotune.tuner.listener import Listener
-from autotune.tuner.named import check_words, names_of, read_named
+from autotune.tuner.named import check_words, digest_of, names_of, read_named
 from autotune.tuner.options import Options, complete, reading
 from autotune.tuner.placement import Placement, RayPlacement
 from autotune.units import count, parse_duration
-from autotune.workload import Workload, read_workload
+from autotune.workload import ReadOptions, Workload, read_workload
 
 
 @dataclass(frozen=True)
@@ -74,14 +72,7 @@ class Intake:
         )
 
 
-@contextlib.contextmanager
-def take_in(options: Options, listener: Listener) -> Iterator[Intake]:
-    """Holds the places for launches until it is left."""
-    with contextlib.ExitStack() as stack:
-        yield _take_in(options, listener, stack)
-
-
-def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
+def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
     """The quick checks come first, so that a typo does not wait for the engine to be asked."""
     own_command = bool(options.command or options.model)
     options, study_file = complete(options)
@@ -130,16 +121,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
     spec = Spec(
         given=given.written,
         model_size=found.model_size,
-        workload=WorkloadFacts(
-            str(workload.path),
-            workload.digest,
-            workload.format,
-            len(workload),
-            workload.span_s,
-            workload.synthetic,
-            options.output_tokens or max(0, int(workload.output_tokens.max())),
-            workload.session_count if workload.has_sessions else None,
-        ),
+        workload=facts_of(workload, reading(options), options.output_tokens),
         engine_version=installation.version,
         hardware=machine.hardware,
         load_kind=kind,
@@ -149,7 +131,7 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         checkpoints=checkpoints,
         drafters=drafters,
         allow_lossy=bool(options.allow_lossy),
-        quality_check=hashlib.sha256(repr(check).encode()).hexdigest()[:8] if check else None,
+        quality_check=digest_of(check),
         requests=options.requests,
         output_tokens=options.output_tokens,
         max_tokens=options.max_tokens,
@@ -175,6 +157,20 @@ def _take_in(options: Options, listener: Listener, stack: contextlib.ExitStack) 
         listener.warn(f"{database} is on a network disk, where SQLite can corrupt. Prefer a local --db.")
     store = Store(database, _name(database, spec, options.name, listener))
     return Intake(options, workload, spec, placement, secrets, store, named, check)
+
+
+def facts_of(workload: Workload, read_with: ReadOptions, output_tokens: int | None) -> WorkloadFacts:
+    return WorkloadFacts(
+        str(workload.path),
+        workload.digest,
+        workload.format,
+        len(workload),
+        workload.span_s,
+        workload.synthetic,
+        output_tokens or max(0, int(workload.output_tokens.max())),
+        workload.session_count if workload.has_sessions else None,
+        replace(read_with, template="") if read_with.template else read_with,
+    )
 
 
 def _most_gpus(command: ServeCommand, space: Space) -> int:

@@ -1,5 +1,6 @@
 """Checks the other checkpoints, the drafters and the check of quality that the user names."""
 
+import hashlib
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -61,3 +62,8 @@ def check_words(text: str | None, is_remote: bool) -> tuple[str, ...]:
             "Write it like 'python check.py {url}'. It runs without a shell, so set variables outside it.",
         )
     return words
+
+
+def digest_of(check: tuple[str, ...]) -> str | None:
+    """The check's words are not stored, since they may hold a secret."""
+    return hashlib.sha256(repr(check).encode()).hexdigest()[:8] if check else None

@@ -62,6 +62,7 @@ class Options:
     budget: str | float | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     relaunch: bool | None = None
+    hints: bool | None = None
 
     goal: Goal | None = None
     latency: str | None = None

@@ -31,8 +31,9 @@ class Placement:
 
     remote = False
 
-    def __init__(self, options: Options, listener: Listener) -> None:
+    def __init__(self, options: Options, listener: Listener, drops_dead_flags: bool = False) -> None:
         self._options, self._listener = options, listener
+        self._survey = partial(survey, drops_dead_flags=drops_dead_flags)
         self.workers: list[Worker] = []
 
     def take(self, command: ServeCommand, secrets: Secrets, gpus_each: int) -> None:
@@ -40,7 +41,7 @@ class Placement:
         parallel, unified = self._options.parallel or 1, self._options.unified_memory
         groups = _groups(command, parallel, gpus_each) if parallel > 1 else []
         command = on_devices(command, groups[0]) if groups else command
-        self.found = found = survey(command, secrets, unified, tell=self._listener.note)
+        self.found = found = self._survey(command, secrets, unified, tell=self._listener.note)
         if (groups or self._options.gpus is not None) and not found.machine.gpus:
             self._listener.warn("NVML cannot confirm the GPUs, so the list is trusted, and they are not watched.")
         machines = [this_machine(found.installation.version, group, unified) for group in groups] or [found.machine]
@@ -122,7 +123,7 @@ class RayPlacement(Placement):
         problems: list[AutotuneError] = [InputError(text, "Install this autotune on every node.") for text in said]
         offers = {}
         pool = ThreadPoolExecutor(len(workers) or 1)
-        job = partial(survey, self._command, self._secrets, self._options.unified_memory)
+        job = partial(self._survey, self._command, self._secrets, self._options.unified_memory)
         asked = [pool.submit(lambda worker: worker.run(job, worker.devices), worker) for worker in workers]
         pool.shutdown(wait=False)
         for worker, answer in zip(workers, asked, strict=True):

@@ -41,6 +41,10 @@ def widened(site: Site, workload: Workload, spec: Spec, work: Work, facts: Facts
     added, left_out = offered(spec.presets, situation)
     pulled, spared = levers(replace(situation, space=work.space | added), spec.pulls_levers)
     pulled |= {CHECKPOINT: spec.checkpoints} if spec.checkpoints else {}
+    if spec.recheck:
+        # Only these can need the baseline's answers, or answers that end by themselves.
+        changes = spec.recheck.ours.command.changes_from(spec.baseline)
+        added, pulled = {}, {name: (value,) for name, value in changes.items()}
     work = replace(
         work,
         space=work.space | added,

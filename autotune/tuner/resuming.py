@@ -10,14 +10,17 @@ from autotune.core.study import Entry, Study
 from autotune.planner.retries import reviewed
 
 
-def resumed_spec(study: Study, spec: Spec, retry: bool) -> Spec:
+def resumed_spec(study: Study, spec: Spec, retry: bool, with_hints: bool = True) -> Spec:
     """This run's options, with what the study has settled."""
     stored = study.spec
+    # The probes are part of the work by now.
+    hints = stored.hints if with_hints else replace(stored.hints, winner=None, unsafe=())
     return replace(
         spec,
         baseline=replace(stored.baseline, executable=spec.baseline.executable),
         fingerprints=spec.fingerprints | stored.fingerprints,
         changes=stored.changes,
+        hints=replace(hints, unsafe=()) if retry else hints,
         live_set_aside=stored.live_set_aside,
         estimator=stored.estimator,
         retried=Retried(len(study.trials), len(study.checks), len(study.launches)) if retry else stored.retried,

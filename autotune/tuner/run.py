@@ -5,14 +5,15 @@ import itertools
 import shutil
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from autotune.core.spec import Spec
 from autotune.core.study import Activity, Entry, Study
 from autotune.engine.copies import suggest_copies
 from autotune.engine.flags import Catalogue
-from autotune.engine.secrets import complete_secrets, hub_token
+from autotune.engine.secrets import complete_secrets, hub_token, may_hold_secret
 from autotune.engine.shape import is_harmony
 from autotune.errors import AutotuneError, InputError
 from autotune.guard.guarded import boot_id, end_leftovers
@@ -24,18 +25,24 @@ from autotune.runner.pool import Pool
 from autotune.runner.surroundings import other_studies
 from autotune.tuner import presets
 from autotune.tuner.baseline import make_safe, require_own_share
-from autotune.tuner.intake import Intake, take_in
+from autotune.tuner.hints import earlier_studies, hints_from
+from autotune.tuner.intake import Intake, take_in_study
 from autotune.tuner.listener import Listener, Opening
 from autotune.tuner.loop import tune
 from autotune.tuner.options import Options
 from autotune.tuner.resuming import closing_entries, resumed_spec
 from autotune.units import count
 
+TakeIn = Callable[[Options, Listener, contextlib.ExitStack], Intake]
+"""It leaves on the stack what must be held during the run."""
+
 
 @contextlib.contextmanager
-def open_run(options: Options, listener: Listener) -> Iterator["Run"]:
+def open_run(options: Options, listener: Listener, take_in: TakeIn = take_in_study) -> Iterator["Run"]:
     """Checks the input, takes the study's lock and shows the plan. Nothing is launched until `Run.go`."""
-    with take_in(options, listener) as intake, intake.store.running():
+    with contextlib.ExitStack() as stack:
+        intake = take_in(options, listener, stack)
+        stack.enter_context(intake.store.running())
         store, is_new = intake.store, not intake.store.exists()
         try:
             yield Run(intake, listener)
@@ -51,6 +58,8 @@ class Run:
     def __init__(self, intake: Intake, listener: Listener) -> None:
         self.store, self._intake, self._listener = intake.store, intake, listener
         self._study = study = self._resumed() if self.store.exists() else self._created()
+        if (template := intake.options.template) and not may_hold_secret(template):
+            self.store.keep_template(template)
         self._secrets = complete_secrets(study.spec.baseline, intake.secrets)
         self._accountant = accountant = intake.accountant()
         require_own_share(study.spec.baseline, accountant)
@@ -67,7 +76,7 @@ class Run:
         listener.opened(
             study, Opening(self.store, self._planner, names, *presets.foreseen(study.spec, site, intake.workload))
         )
-        if study.work is None and study.spec.pulls_levers and not study.spec.checkpoints:
+        if study.work is None and study.spec.pulls_levers and not (study.spec.checkpoints or study.spec.recheck):
             token = hub_token(study.spec.baseline, self._secrets)
             if suggestion := suggest_copies(study.spec.baseline, accountant.shape, token):
                 listener.note(suggestion)
@@ -107,17 +116,30 @@ class Run:
         return study
 
     def _created(self) -> Study:
+        intake = self._intake
+        spec = self._made_safe(intake.spec)
+        if intake.options.hints is not False:
+            hints = hints_from(earlier_studies(self.store.database, spec), spec, intake.workload)
+            spec = replace(spec, hints=replace(hints, unsafe=()) if intake.options.retry else hints)
+        return self.store.create(spec)
+
+    def _made_safe(self, spec: Spec) -> Spec:
+        """A check is of the commands just as they were exported."""
+        if spec.recheck:
+            return spec
         baseline, changes = make_safe(self._intake.spec.baseline, self._intake.accountant(), self._flags)
-        return self.store.create(replace(self._intake.spec, baseline=baseline, changes=tuple(changes)))
+        return replace(spec, baseline=baseline, changes=tuple(changes))
 
     def _resumed(self) -> Study:
         intake, study = self._intake, self.store.upgrade()
-        self._listener.note(f"Resuming the study {study.name} after {count(study.trials_used, 'trial')}.")
+        resumed = (
+            "the check" if study.spec.recheck else f"the study {study.name} after {count(study.trials_used, 'trial')}"
+        )
+        self._listener.note(f"Resuming {resumed}.")
         study = self._close(study)
-        spec = resumed_spec(study, intake.spec, bool(intake.options.retry))
+        spec = resumed_spec(study, intake.spec, bool(intake.options.retry), intake.options.hints is not False)
         if study.work is None and not study.trials:
-            baseline, changes = make_safe(intake.spec.baseline, intake.accountant(), self._flags)
-            spec = replace(spec, baseline=baseline, changes=tuple(changes))
+            spec = self._made_safe(spec)
         return self.store.append(study, [spec])
 
     @property

@@ -9,6 +9,7 @@ from autotune.core.gain import Gain, paired_gain, ratio
 from autotune.core.objective import NEAR_BEST, Axis, Metric
 from autotune.core.study import Study
 from autotune.verdict.exclusions import is_barred
+from autotune.verdict.replication import repeats, with_known_noise
 from autotune.verdict.rounds import Round, is_dear, take_look, whole_rounds
 
 # Where a close call gets a second look, the first takes this share of the risk.
@@ -51,6 +52,8 @@ def decide(study: Study, confirmation: Confirmation, may_extend: bool) -> Decisi
 
 def _early(study: Study, confirmation: Confirmation, rounds: Sequence[Round]) -> Decision | None:
     """Before the first look is whole, a large gain can be claimed, and a lost cause given up."""
+    if len(rounds) == 1 and (decision := _Look(study, confirmation, rounds, confirmation.risk).repeated()):
+        return decision
     if len(rounds) == 2 and confirmation.risk >= FIRST_RISK:
         look = _Look(study, confirmation, rounds, _LARGE_GAIN_RISK)
         if look.is_large_gain():
@@ -97,6 +100,15 @@ class _Look:
         if len(self.rounds) == 1:
             return self._won("one round", winner)
         return self._won("gain" if self._is_proven(winner, baseline, self.risk) else "baseline unfit", winner)
+
+    def repeated(self) -> Decision | None:
+        """If one round shows again what an earlier study confirmed, by far more than that study's noise."""
+        terms, known, decision = self.terms, self.terms.known, self.decision()
+        if not known or decision.finding != "one round" or not decision.gain or self._trades_throughput:
+            return None
+        if all(repeats(known, self._ratios(terms.finalist, side)) for side in terms.rivals):
+            return replace(decision, finding="gain", gain=with_known_noise(known, decision.gain, 1))
+        return self.plainly_unfit()
 
     def is_lost(self) -> bool:
         """Whether the first rounds leave no hope of a gain. Ending there can claim nothing."""

@@ -3,7 +3,8 @@
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.space import Space
-from autotune.verdict.standing import compared
+from autotune.planner.hints import is_as_before
+from autotune.verdict.standing import compared, has_answer
 
 _ENOUGH = 1.02
 # In settings that gained nothing. More flags can hide a gain for longer.
@@ -14,6 +15,9 @@ def settings_to_go(study: Study, space: Space) -> int:
     """How many more settings are tried if none of them gains."""
     flags = sum(len(values) > 1 for values in space.values())
     patience = min(max(_PATIENCE_A_FLAG * flags, _LEAST_PATIENCE), _MOST_PATIENCE)
+    if is_as_before(study):
+        # The earlier study has had the patience. Without an alternative there would be no answer.
+        patience = 0 if has_answer(study) else 1
     level, fruitless = 0.0, set[str]()
     for trial in compared(study):
         # Small gains add up, since the level moves only when they have.

@@ -133,7 +133,7 @@ class Guide:
     @cached_property
     def _anchor(self) -> Attempt:
         study = self.space.study
-        started = next((launch.command for launch in study.launches if launch.probes), study.spec.baseline)
+        started = next((launch.command for launch in study.probed), study.spec.baseline)
         return self._leader or self.space.trial(study.changes(started), 1)
 
     @cached_property

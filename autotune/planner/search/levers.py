@@ -14,6 +14,7 @@ from autotune.engine.rules import can_corrupt, is_lossy
 from autotune.engine.speculation import SPECULATION, Drafter, drafter_of
 from autotune.planner.capacity import most_sequences
 from autotune.planner.drafting import measured_use
+from autotune.planner.hints import was_beaten
 from autotune.planner.search.ceilings import CACHE_LEVERS, EARNED, ceiling, fills_cache
 from autotune.planner.search.guide import Guide
 from autotune.planner.search.surrogate import merit
@@ -54,6 +55,7 @@ class Levers:
         found = [chance for name, values in work.levers.items() for chance in self._chances(best, name, values)]
         is_open = (each for each in found if each.trial.load in space.unmeasured_loads(each.trial.settings))
         hopeful = [each for each in is_open if each.gain >= NEAR_BEST and not space.why_not(each.trial)]
+        hopeful = [each for each in hopeful if not self._was_beaten(each.trial)]
         return sorted(hopeful, key=lambda each: (each.lossy, -each.gain))
 
     def expected(self, load: float) -> list[Attempt]:
@@ -93,6 +95,9 @@ class Levers:
                 yield Chance(self._trial(best, name, alone), most, is_lossy(name, value))
             # An engine lists its kernels in the order in which it prefers them.
             most /= 2 if can_corrupt(name) else 1
+
+    def _was_beaten(self, trial: Attempt) -> bool:
+        return any(was_beaten(self.guide.space.study, name, value) for name, value in trial.settings.items())
 
     def _load(self, best: Measurement) -> float:
         return (self.guide.space.study.seeks_capacity and self.guide.space.load_to_beat) or best.load

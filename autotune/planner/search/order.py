@@ -1,15 +1,18 @@
 """Which trial comes next: the baseline at its loads, and then what promises most."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from autotune.core.measurement import Attempt, Measurement
-from autotune.engine.command import Settings, same
+from autotune.engine.command import ServeCommand, Settings, same
 from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import DATA
 from autotune.engine.space import every_setting
+from autotune.planner.hints import former_winner, is_as_before
 from autotune.planner.search.climb import next_rung
 from autotune.planner.search.convergence import settings_to_go
 from autotune.planner.search.guide import Guide
+from autotune.planner.search.hinted import hinted_baseline, hinted_winner
 from autotune.planner.search.levers import Levers
 from autotune.planner.search.loads import next_load, next_speed, steps_to
 from autotune.planner.search.sampler import propose, snapped
@@ -23,6 +26,8 @@ from autotune.verdict.standing import contenders, standing
 # One launch serves this many of Optuna's settings before flags that need a launch may change.
 _SETTINGS_A_LAUNCH = 4
 _SCREENED_VALUES = 5
+# What the batch limits are taken to promise where no model ranks them.
+_UNGUIDED_GAIN = 0.4
 
 
 class Search:
@@ -34,13 +39,14 @@ class Search:
 
     def next(self) -> Attempt | None:
         space, guide = self.space, self._guide
-        if trial := next_rung(space) or self._baseline_trial():
+        if trial := hinted_baseline(space) or next_rung(space) or self._baseline_trial() or hinted_winner(space):
             return trial
         for trial in self._cut_short():
             if trial.load in space.unmeasured_loads(trial.settings):
                 return space.trial(trial.settings, trial.load)
         chance = next(iter(Levers(guide).chances), None)
-        is_first = chance and guide.leads and not (space.is_small or chance.lossy) and chance.gain > guide.best_gain
+        to_beat = guide.best_gain if chance and guide.leads else _UNGUIDED_GAIN
+        is_first = chance and not (space.is_small or chance.lossy) and chance.gain > to_beat
         return (None if is_first else self._in_space()) or (steps_to(space, chance.trial)[0] if chance else None)
 
     def _in_space(self) -> Attempt | None:
@@ -57,12 +63,23 @@ class Search:
         for settings in begun:
             if self._is_in_space(settings) and space.open_loads(settings):
                 return self._first_of(settings)
-        if not (fresh := space.fresh()):
+        if not (fresh := [each for each in space.fresh() if space.open_loads(each | self._won_levers)]):
             return None
         if space.is_small and self._study.measured:
             fresh = roomiest_first(self._study, self._engine, fresh)
         # While nothing has run, the least demanding settings have the best chance.
-        return self._first_of(self._ask(self._grouped(fresh)) if self._study.measured or begun else fresh[0])
+        settings = self._ask(self._grouped(fresh)) if self._study.measured or begun else fresh[0]
+        return self._first_of(settings | self._won_levers)
+
+    @cached_property
+    def _won_levers(self) -> Settings:
+        """The batch limits are searched on the engine that leads."""
+        study = self._study
+        best = (
+            best_of(study, contenders(study)) if study.work and study.work.levers and not self.space.is_small else None
+        )
+        changes = study.changes(best.command) if best else {}
+        return {name: value for name, value in changes.items() if name not in self.space.values}
 
     def finishing_trials(self) -> list[Attempt]:
         """What the verdict still needs: the finalist less each of its changes, and the leader at its other loads."""
@@ -74,7 +91,7 @@ class Search:
             return []
         # Even with no rounds to come, a lever's trial must not pass on changes that it merely inherited.
         simplifies = bool(study.work and study.work.levers and not study.spec.rounds)
-        simpler = [study.changes(each) for each in less_one_change(study, leader.command) if finalist or simplifies]
+        simpler = [study.changes(each) for each in self._simpler(leader) if finalist or simplifies]
         trials = [space.trial(each, leader.load) for each in simpler if leader.load in space.unmeasured_loads(each)]
         if not space.is_ladder:
             return trials + [space.trial(leader.settings, load) for load in space.unmeasured_loads(leader.settings)]
@@ -86,9 +103,7 @@ class Search:
             return [trial]
         if best.baseline or not is_worth_rounds(study, best):
             return []
-        others = [study.changes(command) for command in less_one_change(study, best.command)] * bool(
-            study.spec.rounds or simplifies
-        )
+        others = [study.changes(command) for command in self._simpler(best)] * bool(study.spec.rounds or simplifies)
         wanted = [each for each in others if each] + [{}] * needs_bridge(study, best)
         wanted = [each for each in wanted if best.load in space.unmeasured_loads(each)]
         return [space.trial(each, best.load) for each in sorted(wanted, key=lambda each: not self._is_served(each))]
@@ -99,9 +114,15 @@ class Search:
         if not (best := best_of(study, contenders(study))) or best.baseline:
             return []
         winners = [study.trials[each.winner].command for _, each in standing(study)[-1:] if each.winner is not None]
-        rivals = (*less_one_change(study, best.command), *winners, study.spec.baseline)
+        rivals = (*self._simpler(best), *winners, study.spec.baseline)
         wanted = [each for each in map(study.changes, rivals) if best.load in space.unmeasured_loads(each)]
         return list({trial.point: trial for trial in (space.trial(each, best.load) for each in wanted)}.values())
+
+    def _simpler(self, trial: Measurement) -> list[ServeCommand]:
+        """The changes of a former winner that leads as it did have earned their place."""
+        study = self._study
+        has_earned = study.changes(trial.command) == former_winner(study) and is_as_before(study)
+        return [] if has_earned else less_one_change(study, trial.command)
 
     def _baseline_trial(self) -> Attempt | None:
         space = self.space
@@ -125,7 +146,7 @@ class Search:
 
     def _is_in_space(self, settings: Settings) -> bool:
         command = self._study.command_for(settings)
-        return settings.keys() <= self.space.values.keys() | {DATA} and all(
+        return settings.keys() <= {*self.space.values, *self._won_levers, DATA} and all(
             any(same(command.setting(name), each) for each in values) for name, values in self.space.values.items()
         )
 

@@ -14,6 +14,7 @@ from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import gated_changes, lossy_changes, speculates, why_invalid
 from autotune.engine.space import Space, default_space, every_setting, size
 from autotune.planner.capacity import family, most_sequences
+from autotune.planner.hints import was_unsafe
 from autotune.planner.site import Site
 from autotune.runner.sizing import PILOT_IN_FLIGHT
 from autotune.verdict.edge import searched_edge
@@ -51,7 +52,7 @@ class SearchSpace:
     @property
     def is_small(self) -> bool:
         """Nobody asked for the default space's settings, so with probes to rank them none has to be measured."""
-        is_ranked = not self.study.spec.space and any(launch.probes for launch in self.study.launches)
+        is_ranked = not self.study.spec.space and self.study.probed
         return size(self.values) <= SMALL and not is_ranked
 
     @property
@@ -144,7 +145,7 @@ class SearchSpace:
             started = (launch.command for launch in self.study.launches if launch.start_s)
             reason = why_invalid(command, accountant.shape_of(command), accountant.machine.gpu_count)
             reason = reason or accountant.why_not(command, self.study.spec.baseline, started)
-        return reason or ruled_out(self.study, command, trial.load)
+        return reason or ruled_out(self.study, command, trial.load) or was_unsafe(self.study, trial)
 
     def pilot(self, trial: Attempt) -> tuple[Attempt, Attempt]:
         """The pilot and its launch. It runs at one of the loads, so that a failure says something about that load."""

@@ -65,7 +65,7 @@ def wants_probes(study: Study, trial: Attempt) -> bool:
     if speculates(trial.command):
         # Filler would be drafted unlike any text.
         return False
-    return any(each.probes for each in study.launches) and probed_sequences(trial, study.spec.load_kind) > 2 * shown
+    return bool(study.probed) and probed_sequences(trial, study.spec.load_kind) > 2 * shown
 
 
 class Surrogate:
@@ -171,8 +171,8 @@ def _trials(study: Study, command: ServeCommand) -> list[Measurement]:
 def _probed(study: Study, command: ServeCommand) -> list[LaunchRecord]:
     """The first launch, and each later one that has shown a larger batch."""
     own, largest, launches = engine_kind(command), 0, []
-    for launch in study.launches:
-        batch = max((probe.sequences for probe in launch.probes), default=0)
+    for launch in study.probed:
+        batch = max(probe.sequences for probe in launch.probes)
         if batch > largest and engine_kind(launch.command) == own:
             largest = batch
             launches.append(launch)

@@ -1,11 +1,7 @@
 """A study as one HTML page that needs no network."""
 
 from collections import Counter, defaultdict
-from importlib.metadata import version
 from typing import Any
-
-import jinja2
-from plotly.offline import get_plotlyjs
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
@@ -13,6 +9,7 @@ from autotune.report.bottleneck import bottleneck, focus_of
 from autotune.report.engine_time import engine_time
 from autotune.report.html import figures, opening, tables
 from autotune.report.html.effects import Effects
+from autotune.report.html.template import filled
 from autotune.report.summary import choices
 from autotune.report.text.caveats import each_trial, too_few
 from autotune.report.text.changes import about_worth
@@ -22,7 +19,6 @@ from autotune.report.text.marks import CHOICES, legend, remarks
 from autotune.report.text.unsafe import about_unsafe
 from autotune.report.text.verdict import explain, not_tried
 from autotune.store.store import Store
-from autotune.units import count, format_duration, format_size
 from autotune.verdict.front import front
 from autotune.verdict.judge import Verdict, judge
 
@@ -30,17 +26,7 @@ Context = dict[str, Any]
 
 
 def page(study: Study, store: Store) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"duration": format_duration, "size": format_size, "counted": count}
-    return environment.get_template("report.html").render(
-        _context(study), ending=ending(study, store.runner() is not None), plotly=get_plotlyjs()
-    )
+    return filled("report.html", _context(study) | {"ending": ending(study, store.runner() is not None)})
 
 
 def _context(study: Study) -> Context:
@@ -58,7 +44,6 @@ def _context(study: Study) -> Context:
     return {
         "study": study,
         "spec": study.spec,
-        "version": version("autotune"),
         "states": Counter(trial.state for trial in study.trials).most_common(),
         "verdict": verdict,
         "has_answer": has_answer,

@@ -4,7 +4,8 @@ import html
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from statistics import geometric_mean
 from typing import Any
@@ -14,10 +15,10 @@ from autotune.core.measurement import Measurement
 from autotune.core.objective import Axis
 from autotune.core.study import Study
 from autotune.report.html.effects import Effect, Effects
-from autotune.report.text.lines import axes_of, axis_name, briefly, result_line
+from autotune.report.text.lines import axes_of, axis_name, briefly, point, result_line
 from autotune.units import GIB, format_size
 from autotune.verdict.front import front
-from autotune.verdict.judge import Verdict
+from autotune.verdict.judge import Verdict, judge
 from autotune.verdict.rounds import whole_rounds
 
 Json = dict[str, Any]
@@ -83,6 +84,31 @@ def _front_plot(study: Study, verdict: Verdict | None, axis: Axis) -> Json:
     traces += [_rule(f"Limit: {limit}", (0, reach), limit.seconds) for limit in limits]
     latencies = [*(trial.result.latency(axis) for trial in measured), *(limit.seconds for limit in limits)]
     return _figure(traces, _axis(_THROUGHPUT), _axis(_latency_title(study, axis), latencies))
+
+
+def both_fronts(studies: Mapping[str, Study]) -> Json | None:
+    """On the first one's latency. None if there is at most one point."""
+    first, traces = next(iter(studies.values())), list[Json]()
+    for (name, study), color, symbol in zip(studies.items(), (_BLUE, _ORANGE), ("circle", "diamond"), strict=True):
+        viewed = study.judged_by(replace(study.spec.objective, latency=first.spec.objective.latency))
+        own = [trial for trial in study.measured if trial.baseline]
+        for label, trials, style in (
+            (name, front(viewed), {"mode": "lines+markers", "marker": {"color": color, "symbol": symbol, "size": 9}}),
+            (f"{name[0]}'s baseline", own, {"mode": "markers", "marker": _ring(f"{symbol}-open", color, 16)}),
+        ):
+            x, y = [each.result.throughput for each in trials], [viewed.latency(each.result) for each in trials]
+            hovers = [_hover(result_line(study, each)) for each in trials]
+            traces.append({"name": _text(label, 40), "x": x, "y": y, "hovertext": hovers, **style})
+        if verdict := judge(study):
+            speed, latency = point(first, verdict.at_load)
+            star = {"symbol": "star", "color": color, "size": 18, "line": {"color": _INK, "width": 1}}
+            label = f"{name[0]}'s verdict"
+            traces.append(
+                {"name": label, "mode": "markers", "x": [speed], "y": [latency], "hovertext": label, "marker": star}
+            )
+    latencies = [latency for trace in traces for latency in trace["y"]]
+    y_axis = _axis(_latency_title(first, first.spec.objective.latency), latencies)
+    return _figure(traces, _axis(_THROUGHPUT), y_axis) if len(set(latencies)) > 1 else None
 
 
 def _rounds_of(study: Study, verdict: Verdict) -> list[Measurement]:

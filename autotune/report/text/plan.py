@@ -14,6 +14,7 @@ from autotune.planner.planner import Planner
 from autotune.planner.site import is_live
 from autotune.replay.calls import DEFAULT_MAX_TOKENS
 from autotune.report.text.caveats import each_trial
+from autotune.report.text.lines import briefly
 from autotune.tuner.listener import Opening
 from autotune.units import count, format_duration, format_size
 
@@ -67,6 +68,7 @@ def outline(study: Study, opening: Opening) -> Rows:
         ("Loads", _loads(study, spec.loads) or _LATER),
         ("Requests", f"{spec.requests:,} a trial" if spec.requests else _LATER),
         ("Answers", f"{spec.output_tokens:,} tokens" if spec.output_tokens else pilot),
+        *(("Hint", text) for text in _hints(study)),
         ("Time", f"estimated once the first launch is timed{budget}"),
     ]
 
@@ -103,6 +105,17 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         ("Confirm", rounds),
         ("Time", f"{time_left(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
     ]
+
+
+def _hints(study: Study) -> list[str]:
+    hints, lines = study.spec.hints, []
+    if (winner := hints.winner) and winner.settings:
+        lines.append(f"{briefly(winner.settings)} won in the study {winner.study}, so it goes first where it may")
+    if winner and winner.is_answer:
+        lines.append(f"if the verdict of {winner.study} holds, the search ends early; --no-hints makes a whole one")
+    for name in dict.fromkeys(each.study for each in hints.unsafe):
+        lines.append(f"what was unsafe in the study {name} is left out; --retry tries it")
+    return lines + ["an earlier study's timing of steps, if the engine has the same pace"] * bool(hints.probed)
 
 
 def _guard(study: Study, accountant: Accountant) -> str:

@@ -128,9 +128,11 @@ def _details(study: Study, verdict: Verdict) -> list[str]:
         )
     details += about_sessions(verdict) + about_edge(study, verdict) + about_fleet(study, verdict)
     if verdict.confirmed and verdict.burst and study.work:
-        fresh = " on requests that the search did not see" if study.work.held_out else ""
+        is_repeat = any(map(study.is_a_trial_too, (study.checks[number] for number in verdict.decision.ours)))
+        fresh = " on requests that the search did not see" if study.work.held_out and not is_repeat else ""
         rounds = count(len(verdict.figures), "round")
         details.append(f"Confirmed in {rounds} of real launches{fresh}, and by a burst of {verdict.burst.load}.")
+        details += [_repeat(study, verdict)] if is_repeat else []
     if verdict.decision.live_gap:
         details.append(live_gap(verdict.decision))
     return details + _fallen(study) + _payback(study, verdict)
@@ -220,6 +222,13 @@ def _ruled_out(study: Study, metric: Metric) -> str:
         return f"{tried} The best of them showed {metric_name(study, metric)} {shown} in one trial."
     limit = f"anything beyond {percent(max(highs), metric)}" if max(highs) > 1 else "any gain"
     return f"{tried} For the best of them, {limit} is ruled out."
+
+
+def _repeat(study: Study, verdict: Verdict) -> str:
+    named = "An earlier study had named it beforehand, so its trial counts as a round"
+    return named + (
+        ", and the interval assumes that study's noise." if verdict.claimed and len(verdict.figures) == 1 else "."
+    )
 
 
 def _payback(study: Study, verdict: Verdict) -> list[str]:

@@ -41,6 +41,11 @@ class Daemon:
         self.runs, self.calls, self.running = [], [], {}
         self._engine, self._image_env = str(engine), {"PATH": os.environ["PATH"], **image_env}
 
+    def pull_again(self, image):
+        """The tag moves on, and the old image stays under its id."""
+        self.images[self.image_id] = self.images[image]
+        self.image_id += "1"
+
     def handle(self, connection, *_):
         data, (output,), _, _ = socket.recv_fds(connection, 1 << 20, 1)
         while not data.endswith(b"\n"):
@@ -55,7 +60,8 @@ class Daemon:
     def _other(self, argv, out):
         name, container = argv[-1], self.running.get(argv[-1])
         if argv[:2] == ["image", "inspect"] and name in self.images:
-            json.dump([{"Id": self.image_id, "Config": {"Env": ["PYTHONPATH=/opt/own"]}}], out)
+            image_id = name if name.startswith("sha256:") else self.image_id
+            json.dump([{"Id": image_id, "Config": {"Env": ["PYTHONPATH=/opt/own"]}}], out)
         elif argv[0] == "inspect" and container:
             print(container.pid, file=out)
         elif argv[0] in ("kill", "rm") and container:

@@ -16,9 +16,12 @@ from autotune.planner.site import Site
 from autotune.runner.driver import Context, Driver, Line
 from autotune.runner.launch import Launch
 from autotune.runner.workers.local import Worker
+from autotune.tuner.hints import hints_from
 from autotune.tuner.loop import tune
 from autotune.tuner.presets import widened
+from autotune.tuner.recheck_terms import spec_of_check
 from autotune.tuner.resuming import closing_entries, resumed_spec
+from autotune.verdict.judge import judge
 from simulated.engine import AVAILABLE, Mishap, SimulatedLaunch, World
 
 STOP_S = 5
@@ -88,10 +91,14 @@ class SimulatedPool(contextlib.AbstractContextManager):
 class Simulation:
     """One study of a scenario, over as many runs as the caller likes. `mishaps` takes each job's attempt."""
 
-    def __init__(self, scenario, seed=0, mishaps=lambda attempt: None):
+    def __init__(self, scenario, seed=0, mishaps=lambda attempt: None, earlier=(), checked=None):
+        """`earlier` are the studies that give hints. With `checked`, this is a check of that study's verdict."""
         self.scenario, self.mishaps = scenario, mishaps
         self.world = World(scenario.engine, seed, [row["output_tokens"] for row in scenario.traffic.rows()])
         self._spec = replace(scenario.spec(), seed=seed)
+        if checked:
+            self._spec = spec_of_check(checked, judge(checked), self._spec, ())
+        self._spec = replace(self._spec, hints=hints_from(earlier, self._spec, scenario.workload))
         self.study, self.steps = None, 0
 
     def run(self, *, kill_after=None, retry=False, confirm_only=False, watch=lambda study: None, **changes):

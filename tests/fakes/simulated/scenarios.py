@@ -276,3 +276,10 @@ def true_edge(scenario, command):
         truth = scenario.truth(command, speed := math.sqrt(low * high))
         low, high = (speed, high) if truth.feasible and truth.throughput > 0.8 * offered * speed else (low, speed)
     return low
+
+
+def upgraded(scenario, **engine):
+    """On a new vLLM, whose steps are 6% quicker and whose cache is 5% smaller. It compiles its kernels anew."""
+    old = scenario.engine
+    changes = {"step_s": 0.94 * old.step_s, "token_s": 0.97 * old.token_s, "kv_tokens": int(0.95 * old.kv_tokens)}
+    return scenario.but(engine=changes | engine, options={"engine_version": "simulated 2"})

@@ -1,0 +1,43 @@
+"""What `study` and `confirm` share: a run in the terminal or in the background, and its verdict."""
+
+from typing import Any
+
+from typer import Exit
+
+from autotune.cli.console import say
+
+
+def run_to_verdict(given: dict[str, Any], detach: bool, *, is_stored: bool = False) -> None:
+    """`given` are the fields of `Options`. With `is_stored`, the study itself has the rest."""
+    from autotune.cli.background import Detached, interrupt_on_signals
+
+    detached = Detached() if detach else None
+    interrupt_on_signals()
+
+    from autotune.cli.progress import Progress
+    from autotune.cli.results import print_status, print_verdict
+    from autotune.report.text.advice import command_on
+    from autotune.tuner.intake import take_in_study
+    from autotune.tuner.options import Options
+    from autotune.tuner.revisit import take_in_confirmation
+    from autotune.tuner.run import open_run
+    from autotune.verdict.judge import judge
+
+    progress = Progress()
+    with open_run(Options(**given), progress, take_in_confirmation if is_stored else take_in_study) as run:
+        if detached:
+            with run.store.database.explained():
+                detached.leave(run.store.file("run.log"))
+        try:
+            with progress.live():
+                ended = run.go()
+        except KeyboardInterrupt:
+            say("\nInterrupted. Finished trials are kept; run the same command to resume.", "yellow")
+            raise
+    say()
+    print_status(ended)
+    print_verdict(ended)
+    if not judge(ended):
+        raise Exit(1)
+    export = command_on(ended, "export") if given.get("db") or given.get("name") else "autotune export"
+    say(f"\nNext: `{export}` prints the command; `autotune report` and `autotune dashboard` show why.", "dim")

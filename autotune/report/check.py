@@ -1,0 +1,53 @@
+"""A check as JSON. Keys are added over time, and never removed."""
+
+from dataclasses import asdict
+from typing import Any
+
+from autotune.core.measurement import Attempt
+from autotune.core.study import Study
+from autotune.report.text.check import explain_check, results_of
+from autotune.report.text.lines import point
+from autotune.verdict.recheck import conclude, engines_gain, failure_of, stands, terms_of
+
+Json = dict[str, Any]
+
+
+def check_summary(study: Study) -> Json:
+    terms, conclusion, engines = terms_of(study), conclude(study), engines_gain(study)
+    return {
+        "name": study.name,
+        "study": terms.claim.study,
+        "stands": bool(conclusion and stands(study, conclusion)),
+        "finding": conclusion and conclusion.finding,
+        "summary": explain_check(study).headline,
+        "changed": list(terms.changed),
+        "engine_version": study.spec.engine_version,
+        "study_engine_version": terms.claim.engine_version,
+        "dead_flags": [{"name": flag.name, "reason": flag.reason} for flag in terms.dead],
+        "command": terms.ours.command.argv,
+        "env": terms.ours.command.outer_env,
+        "metric": terms.claim.metric,
+        "latency": str(study.spec.objective.latency),
+        "gain": conclusion and conclusion.gain and asdict(conclusion.gain),
+        "study_gain": terms.claim.gain and terms.claim.gain.ratio,
+        "recommendation": _side(study, terms.ours),
+        "baseline": _side(study, terms.theirs),
+        "against": terms.old and {"engine_version": terms.old_version, **(_side(study, terms.old) or {})},
+        "gain_from_engine": engines and asdict(engines),
+        "launches": len(study.launches),
+        "engine_seconds": study.engine_s,
+    }
+
+
+def _side(study: Study, side: Attempt | None) -> Json | None:
+    if not side:
+        return None
+    results, mishap = results_of(study, side), failure_of(study, side)
+    throughput, latency = point(study, results) if results else (None, None)
+    return {
+        "load": side.load,
+        "rounds": len(results),
+        "output_tokens_per_s": throughput,
+        "latency_s": latency,
+        "failure": mishap and mishap.failure and mishap.failure.reason,
+    }
