@@ -72,7 +72,7 @@ def stored_study(options: Options) -> tuple[Store, Study]:
 
 def stored_workload(store: Store, spec: Spec, options: Options) -> tuple[Workload, ReadOptions]:
     """The study's file, read as it was. Any option for reading but the template takes the place of all."""
-    path = Path(options.workload).absolute() if options.workload else Path(spec.folder, spec.workload.path)
+    path = Path(options.workload).absolute() if options.workload else _folder(spec) / spec.workload.path
     if not options.workload and not path.exists():
         raise InputError(f"The study's workload {path} is gone.", "Name it with --workload FILE.")
     read_with, stored = reading(options), spec.workload.reading
@@ -106,8 +106,7 @@ def place(
     drops_dead_flags: bool = False,
 ) -> Placement:
     """One worker, in the study's folder, to which the paths in its command are relative."""
-    if spec.folder and Path(spec.folder).is_dir():
-        stack.enter_context(contextlib.chdir(spec.folder))
+    stack.enter_context(contextlib.chdir(_folder(spec)))
     options = replace(options, parallel=1, unified_memory=spec.unified or None)
     placement = (RayPlacement if options.ray else Placement)(options, listener, drops_dead_flags)
     stack.callback(placement.close)
@@ -124,3 +123,8 @@ def as_found(spec: Spec, found: Survey, secrets: Secrets) -> Spec:
         fingerprints=fingerprints(secrets),
         baseline=replace(spec.baseline, executable=found.command.executable, container=found.command.container),
     )
+
+
+def _folder(spec: Spec) -> Path:
+    """If it is gone, the study has most likely moved here with its files."""
+    return Path(spec.folder).absolute() if Path(spec.folder).is_dir() else Path.cwd()

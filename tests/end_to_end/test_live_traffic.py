@@ -64,10 +64,13 @@ def test_a_larger_cache_wins_where_sessions_evict_one_another(project):
     project.env = environment(project.folder)
     model = weightless_model(project.folder / "model", MODELS["dense"])
     project.run(
-        *("study", "--workload", "work.jsonl", "--vllm", emulated_vllm(), "--concurrency", 16, "--confirm", 2),
+        *("study", "--workload", "work.jsonl", "--vllm", emulated_vllm(), "--concurrency", 16),
+        *("--trials", 2, "--confirm", 0),
         *("--", "vllm", "serve", model, "--max-model-len", 16384, "--kv-cache-memory-bytes", "8G"),
     )
+    project.run("confirm", "--rounds", 2)
     study = project.show()
+    assert study["verdict"]["gain_claimed"]
     assert study["verdict"]["settings"].keys() == {"kv-cache-memory-bytes"}
     assert study["trials"][0]["engine"]["cache_hit_rate"] < 0.6
     assert study["verdict"]["cache_hit_rate"] > 0.9

@@ -142,6 +142,15 @@ def test_a_study_resumes(released, db, name):
         assert (shown["verdict"]["settings"], shown["verdict"]["confirmed"]) == ({"max-num-seqs": 8}, True)
 
 
+def test_its_studies_are_listed_compared_confirmed_and_checked(released):
+    listed = {each["name"]: each["state"] for each in json.loads(invoke(released, "list", "--json").stdout)}
+    assert (listed.keys(), listed["confirmed"]) == (STUDIES.keys(), "confirmed")
+    assert "Verdict" in invoke(released, "compare", "confirmed", "interrupted").stdout
+    assert "Confirmed in" in invoke(released, "confirm", "--name", "confirmed").stdout
+    assert not released.events("launch")
+    assert "The recommendation stands" in invoke(released, "check", "--name", "confirmed").stdout
+
+
 def test_a_secret_that_the_release_stored_is_hidden_and_its_study_resumes(released):
     path, secret = released.folder / "autotune.db", '"REDIS_PASS": "SEKRETpass"'
     with contextlib.closing(sqlite3.connect(path)) as connection, connection:
