@@ -20,10 +20,3 @@ def open_database(location: str | Path, *, create: bool = False) -> Database:
             "Write it like autotune.db or postgresql://USER@HOST/DATABASE.",
         )
     return Sqlite(text, create=create)
-
-
-def without_password(word: str) -> str:
-    """Any word, with the password taken out of a URL in it."""
-    if "://" not in word:
-        return word
-    return re.sub(r"(?<=[?&])\w*password=[^&]*&?", "", re.sub(r"(://[^:/@]*):.*@", r"\1@", word)).rstrip("?&")

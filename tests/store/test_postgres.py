@@ -11,7 +11,6 @@ from inprocess import invoke, study
 from servers import PASSWORD
 
 import autotune
-from autotune.store.location import without_password
 
 
 def test_every_command_works_and_the_password_goes_nowhere(project, postgres):
@@ -100,15 +99,3 @@ def test_a_wrong_database_is_explained_without_its_password(project, postgres):
         assert PASSWORD not in stderr
     assert "does not exist" in study(project, "--db", postgres.url("absent"), status=2).stderr
     assert not project.events("launch")
-
-
-@pytest.mark.parametrize(
-    ("word", "shown"),
-    [
-        ("--db=postgresql://me:a@b@host:5/db", "--db=postgresql://me@host:5/db"),
-        ("postgresql://host:5/db?password=x&sslmode=require", "postgresql://host:5/db?sslmode=require"),
-        ("Is it so?", "Is it so?"),
-    ],
-)
-def test_passwords_leave_urls(word, shown):
-    assert without_password(word) == shown

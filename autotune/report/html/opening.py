@@ -7,6 +7,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.engine.command import UNSET, Value, same, to_number
+from autotune.engine.memory import COMPILERS
 from autotune.report.html.tables import Table
 from autotune.report.text.capacity import fleet_rows
 from autotune.report.text.changes import worth_text
@@ -62,10 +63,9 @@ def changed(study: Study, verdict: Verdict) -> Table:
     for name in [*tuned, *(name for name in spec.baseline.changes_from(spec.given) if name not in tuned)]:
         if name in tuned:
             worth = worth_text(study, verdict, tuned[name])
-        elif (
-            spec.given.get(name) is None and name in spec.baseline.env and not any(name in why for why in spec.changes)
-        ):
-            worth = "it was set for every trial, yours too"
+        elif name in spec.baseline.env and name != COMPILERS and not any(name in why for why in spec.changes):
+            # It came from the user's own environment.
+            continue
         else:
             worth = "for safety: every trial ran with it, yours too"
         values = (value_text(name, command.setting(name)) for command in (spec.given, winner.command))
