@@ -38,7 +38,7 @@ def _next_load(study: Study, trial: Measurement) -> float | None:
         # A lower bound comes first. Close to the rounds' own load it would say nothing new.
         load = tested.between(max(lowest, tested.missed / 4), tested.missed) if tested.missed > _FAR * lowest else None
     elif not tested.missed and tested.held and searched.missed and searched.missed > _FAR * tested.held.load:
-        load = tested.between(tested.held.load, searched.missed)
+        load = tested.between(tested.held.load, searched.missed) or searched.missed
     else:
         load = tested.next_load()
     if not load or any(each.load == min(load, highest) for each in tested.tries):

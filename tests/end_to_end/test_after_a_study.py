@@ -97,18 +97,21 @@ def test_a_gain_holds_on_a_new_engine_and_the_study_stays_the_latest(tuned):
     assert "is a check of the study first" in invoke(tuned, "show", "--name", "first-check-1", status=2).stderr
 
 
+@pytest.mark.full
 def test_a_recommendation_that_now_crashes_falls(tuned):
     new = engine(tuned, "new", faults=[{"kind": "crash", "when": {"max-num-seqs": 8}}])
     assert "no longer stands: it fails" in invoke(tuned, "check", "--vllm", new, status=1).stdout
     assert not tuned.living_engines()
 
 
+@pytest.mark.full
 def test_a_new_workload_is_held_to_new_limits(tuned):
     tuned.write_workload({"text": f"Row {number}"} for number in range(40))
     found = printed(tuned, "check", "--workload", "work.jsonl", "--slo", "e2e.p50<=1ms", status=1)
     assert (found["finding"], found["changed"]) == ("misses", ["the workload"])
 
 
+@pytest.mark.full
 def test_a_dead_flag_is_named_and_the_rest_is_measured_without_it(project):
     project.fake(step_s=0.005, version="0.31.7", extra_flags=["--old-knob"])
     run_study(project, "--confirm", "2", serve=(*POOR, "--old-knob", "1"))
@@ -187,6 +190,7 @@ def test_a_second_study_starts_from_the_first_and_is_compared_with_it(project):
     assert "left alone" in invoke(project, "compare", "<b>old</b>", "new", "--out", "work.jsonl", status=2).stderr
 
 
+@pytest.mark.full
 def test_studies_of_other_work_are_not_given_a_ratio(tuned, project, stored):
     (project.folder / "tiny").symlink_to(stored.folder / "tiny")
     assert "won in" not in run_study(tuned, "--name", "bare", "--no-hints", "--db", "other.db").stdout

@@ -172,7 +172,7 @@ def test_a_failed_handshake_falls_back_to_real_launches(project, study, caplog, 
 def test_live_trials_that_real_launches_contradict_are_set_aside(project, study, caplog):
     project.fake(step_s=0.02, faults=[{"kind": "subclass", "mode": "flattered"}])
     result = study(tune=["max-num-seqs=4"], confirm=2)
-    assert "Real launches contradict the live trials" in caplog.text
+    assert "Real launches contradict the trials" in caplog.text
     assert [(trial["mode"], trial["feasible"]) for trial in result.to_dict()["trials"][1:]] == [
         ("live", False),
         ("launched", True),

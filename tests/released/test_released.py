@@ -142,6 +142,7 @@ def test_a_study_resumes(released, db, name):
         assert (shown["verdict"]["settings"], shown["verdict"]["confirmed"]) == ({"max-num-seqs": 8}, True)
 
 
+@pytest.mark.full
 def test_its_studies_are_listed_compared_confirmed_and_checked(released):
     listed = {each["name"]: each["state"] for each in json.loads(invoke(released, "list", "--json").stdout)}
     assert (listed.keys(), listed["confirmed"]) == (STUDIES.keys(), "confirmed")
