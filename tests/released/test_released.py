@@ -143,7 +143,9 @@ def test_a_study_resumes(released, db, name):
 
 
 @pytest.mark.full
-def test_its_studies_are_listed_compared_confirmed_and_checked(released):
+def test_its_studies_are_listed_compared_confirmed_and_checked(released, monkeypatch):
+    # The release ran on another machine, and the fake engine takes none of the memory that its command asks for.
+    monkeypatch.setattr("autotune.tuner.recheck._require_room", lambda intake: None)
     listed = {each["name"]: each["state"] for each in json.loads(invoke(released, "list", "--json").stdout)}
     assert (listed.keys(), listed["confirmed"]) == (STUDIES.keys(), "confirmed")
     assert "Verdict" in invoke(released, "compare", "confirmed", "interrupted").stdout
