@@ -39,7 +39,7 @@ def pasted(project, *options, image=("serves",)):
     )
 
 
-@pytest.mark.parametrize("image", [("serves",), ("plain", "vllm", "serve")])
+@pytest.mark.parametrize("image", [("serves",), pytest.param(("plain", "vllm", "serve"), marks=pytest.mark.full)])
 def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, image):
     project.env["VLLM_ON_THE_HOST"] = "1"
     options = ("-dit", "--name", "mine", "-p", "8000:8000", "-e", f"VLLM_API_KEY={KEY}", "-e", f"MINE=a{KEY}")
@@ -108,7 +108,7 @@ def test_a_container_that_cannot_run_is_bad_input(project, docker, options, imag
     assert said in project.run(*STUDY, *pasted(project, *options, image=(image,)), status=2).stderr
 
 
-@pytest.mark.parametrize("victims", ["autotune", "the watchdog", "both"])
+@pytest.mark.parametrize("victims", ["autotune", "the watchdog", pytest.param("both", marks=pytest.mark.full)])
 def test_the_container_ends_whatever_is_killed(project, docker, victims):
     project.fake(faults=[{"kind": "stall", "in_flight": 4, "once": str(project.folder / "once")}])
     command = (*STUDY, "--trials", 1, *pasted(project))

@@ -12,7 +12,7 @@ from simulated.scenarios import Traffic, seeking_capacity, with_worth
 import autotune
 
 EXPECTED = {
-    "review": (1, ["vllm serve", "knee: trial", "autotune-report.html"]),
+    "review": (1, ["vllm serve", "knee: ", ", trial ", "autotune-report.html"]),
     "batching": (2, ["times the throughput", "End-to-end time: the median went from", "Batch "]),
 }
 

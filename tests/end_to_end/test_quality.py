@@ -79,6 +79,7 @@ def test_too_much_drift_is_infeasible_and_not_launched_again(project):
     assert [trial["feasible"] for trial in again] == [True, True]
 
 
+@pytest.mark.full
 def test_the_verdict_states_the_drift_beyond_the_baselines_own(project):
     noise = {"kind": "drift", "share": 0.04, "in_flight": 2, "when": {"kv-cache-dtype": "auto"}}
     slow = {"kind": "http_error", "in_flight": 8, "when": {"kv-cache-dtype": "auto"}}

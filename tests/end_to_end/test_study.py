@@ -187,7 +187,7 @@ def test_live_trials_that_real_launches_contradict_are_set_aside(project, study,
             "failed",
             "No memory is left",
         ),
-        ({"kind": "hang"}, "failed", "hung at start-up"),
+        pytest.param({"kind": "hang"}, "failed", "hung at start-up", marks=pytest.mark.full),
         ({"kind": "stall", "after": 6}, "failed", "stalled"),
         (
             {"kind": "crash", "after": 6, "log": "torch.OutOfMemoryError: CUDA out of memory."},
@@ -269,6 +269,7 @@ def test_the_budget_ends_a_trial_that_outlasts_it(project, study):
     assert result.verdict is None
 
 
+@pytest.mark.full
 def test_no_feasible_trial_exits_with_1_and_other_limits_need_no_engine(project):
     done = project.study("--trials", "2", "--concurrency", "1,4", "--slo", "e2e.p95<=1ms", status=1)
     assert "nearest miss" in done.stdout

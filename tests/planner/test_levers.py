@@ -34,6 +34,7 @@ def words(study):
     return " ".join(explain(study).details)
 
 
+@pytest.mark.full
 def test_the_spark_owner_gets_his_models_head_with_no_option():
     study = finished("spark-owner")
     assert (pulled(study).keys(), judge(study).confirmed) == ({SPECULATION}, True)

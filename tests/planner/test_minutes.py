@@ -29,6 +29,7 @@ def test_a_command_that_is_good_already_gets_no_rounds_and_hears_what_is_ruled_o
     assert "projected e2e.p95" in details
 
 
+@pytest.mark.full
 def test_a_poor_command_gets_one_change_in_two_rounds_and_no_leap():
     study = finished("spark-poor")
     verdict = judge(study)

@@ -14,6 +14,7 @@ from autotune.units import GIB, MIB
 TWO = ("--gpus", "0,1,2,3", "--parallel", "2", "--relaunch", "--concurrency", "2,4")
 
 
+@pytest.mark.full
 def test_launches_have_their_own_gpus_and_ports_and_no_trial_is_made_twice(project):
     project.fake(startup_s=0.5, step_s=0.02)
     project.env["VLLM_PORT"] = "29600"
