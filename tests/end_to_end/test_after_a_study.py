@@ -51,6 +51,7 @@ def tuned(project, stored):
     return project
 
 
+@pytest.mark.full
 def test_the_advice_to_confirm_works_as_printed_from_another_folder_and_under_other_limits(project):
     project.fake(step_s=0.005)
     run_study(project, "--template", TEMPLATE, "--db", "the store.db")
@@ -171,6 +172,7 @@ def test_an_image_that_was_pulled_again_meets_the_old_one_by_its_id(project):
     assert {run.image for run in docker.runs} == {"serves", "sha256:1"}
 
 
+@pytest.mark.full
 def test_a_second_study_starts_from_the_first_and_is_compared_with_it(project):
     project.fake(step_s=0.005)
     run_study(project, "--name", "<b>old</b>", "--confirm", "2")

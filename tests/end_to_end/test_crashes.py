@@ -70,6 +70,7 @@ def test_an_interruption(project, number, fault):
     assert_resumes(project)
 
 
+@pytest.mark.full
 def test_a_dropped_connection(project):
     def log_in():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -90,6 +91,7 @@ def test_a_dropped_connection(project):
     assert status == 130
 
 
+@pytest.mark.full
 def test_a_study_outlives_the_reader_of_its_output(project):
     process = project.start(*project.study_arguments(*SEARCH))
     process.stdout.close()
@@ -122,6 +124,7 @@ def test_after_a_reboot_the_open_launch_is_unsafe_until_the_user_retries(project
     assert states(project) == ["complete", "unsafe", "complete"]
 
 
+@pytest.mark.full
 def test_a_detached_study_is_shown_and_stopped(project):
     stdout, _ = (process := start_and_get_stuck(project, "--detach")).communicate()
     runner = int(re.search(r"as process (\d+)", stdout)[1])
@@ -140,6 +143,7 @@ def test_a_detached_study_is_shown_and_stopped(project):
     assert_resumes(project)
 
 
+@pytest.mark.full
 def test_a_study_whose_files_were_deleted_is_still_seen_and_stopped(project):
     process = start_and_get_stuck(project)
     shutil.rmtree(project.folder / "autotune.db.files")

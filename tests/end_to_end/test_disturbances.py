@@ -48,6 +48,7 @@ def test_one_lost_request_of_the_baseline_is_measured_again(project, fault):
     ]
 
 
+@pytest.mark.full
 def test_a_pass_in_which_autotune_was_stopped_is_measured_again(project):
     project.fake(faults=[{"kind": "stall", "after": 7, "seconds": 3}])
     process = project.start(*project.study_arguments("--trials", "1", "--concurrency", "2", "--relaunch"))
@@ -59,6 +60,7 @@ def test_a_pass_in_which_autotune_was_stopped_is_measured_again(project):
     assert [trial["state"] for trial in show(project)["trials"]] == ["interrupted", "complete"]
 
 
+@pytest.mark.full
 def test_an_engine_that_ignores_the_cache_salt_or_the_lengths_is_named(project):
     project.write_workload({"text": f"{n} {'rivers and hills ' * 40}"} for n in range(16))
     project.fake(faults=[{"kind": "ignore", "field": "cache_salt"}])

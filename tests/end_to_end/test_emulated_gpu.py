@@ -7,8 +7,7 @@ from emulator import LATEST, MODELS, OLDER, emulated_vllm, environment, weightle
 from harness import fetch, serving
 from models import INCIDENT
 
-pytestmark = pytest.mark.real
-FULL = pytest.mark.full
+pytestmark = [pytest.mark.real, pytest.mark.full]
 SCHEMA = {"type": "object", "properties": {"summary": {"type": "string"}}, "required": ["summary"]}
 STRUCTURED = {"response_format": {"type": "json_schema", "json_schema": {"name": "summary", "schema": SCHEMA}}}
 
@@ -24,14 +23,8 @@ def study(project, version, *options, serve):
     return done, project.show()
 
 
-@pytest.mark.parametrize(
-    ("version", "model"),
-    [
-        pytest.param(version, model, marks=[] if (version, model) == (LATEST, "hybrid") else FULL)
-        for version in (LATEST, OLDER)
-        for model in ("dense", "experts", "hybrid", "sliding")
-    ],
-)
+@pytest.mark.parametrize("model", ["dense", "experts", "hybrid", "sliding"])
+@pytest.mark.parametrize("version", [LATEST, OLDER])
 def test_a_study_of_each_kind_of_model_under_asynchronous_scheduling(project, version, model):
     prepare(project, model)
     # Half of the answers have a grammar, under which the older engine fails if their length is forced.
@@ -52,7 +45,6 @@ def test_a_study_of_each_kind_of_model_under_asynchronous_scheduling(project, ve
     assert baseline["gpu"]["peak_bytes"] > 0.9 * 79 * 2**30
 
 
-@FULL
 def test_limits_that_are_too_low_for_the_model_do_not_end_live_trials(project):
     prepare(project, "hybrid")
     serve = "--language-model-only --max-model-len 32768 --max-num-seqs 32 --enable-prefix-caching"
@@ -63,7 +55,6 @@ def test_limits_that_are_too_low_for_the_model_do_not_end_live_trials(project):
     assert {by_budget[budget]["mode"] for budget in (1024, 2048)} == {"live"}
 
 
-@FULL
 def test_the_quality_gate_reads_log_probabilities(project):
     prepare(project, "dense")
     options = ("--concurrency", 16, "--tune", "kv-cache-dtype=fp8", "--allow-lossy", "--confirm", 0)
@@ -71,7 +62,6 @@ def test_the_quality_gate_reads_log_probabilities(project):
     assert shown["trials"][-1]["drift"]["agreement"] == 1
 
 
-@FULL
 def test_the_command_that_froze_a_spark_goes_from_doctor_to_an_export_that_starts(project):
     prepare(project, "hybrid")
     doctor = project.run("doctor", "--vllm", emulated_vllm(), "--", "vllm", "serve", "./model", *INCIDENT.split())

@@ -24,6 +24,7 @@ def by_checkpoint(shown):
     return {trial["settings"].get("checkpoint"): trial for trial in shown["trials"]}
 
 
+@pytest.mark.full
 def test_the_users_own_check_must_hold_and_its_words_are_not_stored(project):
     for name in ("sound", "dim"):
         model_folder(project.folder / name, TINY_MODEL)

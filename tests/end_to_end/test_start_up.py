@@ -10,6 +10,7 @@ from inprocess import show, study
 from autotune.runner.driver import Driver
 
 
+@pytest.mark.full
 def test_its_phase_is_shown_and_its_limit_can_be_set(project, monkeypatch):
     shown = []
     monkeypatch.setattr(Driver, "_doing", lambda _, activity: shown.append(activity))

@@ -211,6 +211,7 @@ def test_a_fault_costs_one_trial_and_reaches_optuna_as_a_constraint(project, stu
     assert {trial.number for trial in copy.best_trials} == {trial.number for trial in result.front}
 
 
+@pytest.mark.full
 def test_a_long_prefill_is_no_stall(project, study):
     project.fake(faults=[{"kind": "slow_prefill", "seconds": 5, "after": 7}])
     assert study(trials=1, stall_timeout=3).trials[0].state == "complete"
@@ -285,7 +286,7 @@ def test_no_feasible_trial_exits_with_1_and_other_limits_need_no_engine(project)
 
 
 @pytest.mark.serial
-@pytest.mark.parametrize("under_load", [False, True])
+@pytest.mark.parametrize("under_load", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_real_hog_is_stopped_and_the_study_goes_on(project, study, under_load):
     hog = {"kind": "hog", "bytes": 4 * GIB, "when": {"max-num-seqs": {"min": 8}}}
     faults = [hog | {"in_flight": 8}, {"kind": "stall", "in_flight": 8, "when": hog["when"]}] if under_load else [hog]

@@ -49,6 +49,7 @@ def test_a_projected_latency_is_labelled_wherever_it_is_shown(project):
     )
 
 
+@pytest.mark.full
 def test_timed_traffic_starts_after_its_first_wave_and_shows_a_backlog(project):
     project.write_workload(rows(timestamp=0.15))
     study(project, "--speed", 1, "--time-unit", "s")

@@ -20,6 +20,7 @@ def finished(name):
     return Simulation(NAMED[name]).run()
 
 
+@pytest.mark.full
 def test_a_command_that_is_good_already_gets_no_rounds_and_hears_what_is_ruled_out():
     study = finished("spark-batch")
     verdict, details = judge(study), " ".join(explain(study).details)
@@ -76,6 +77,7 @@ def test_a_killed_study_resumes_to_the_same_trials():
     assert judge(simulation.run()).winner.point == judge(finished("spark-poor")).winner.point
 
 
+@pytest.mark.full
 def test_the_time_left_counts_the_rounds_as_soon_as_a_trial_leads():
     simulation = Simulation(NAMED["spark-poor"])
     simulation.run(kill_after=0)

@@ -144,6 +144,7 @@ def test_a_note_is_saved_while_the_verdict_and_the_limits_move(served, page, pla
     assert "--max-num-seqs 16" in attributes(study)["verdict"]
 
 
+@pytest.mark.full
 def test_an_open_tab_its_address_and_uploads_survive_other_limits(served, page, tmp_path):
     stored, address = served
     (tmp_path / "remarks.txt").write_text("Mine")

@@ -31,6 +31,7 @@ def hung_on(project, times):
 
 
 @pytest.mark.serial
+@pytest.mark.full
 def test_a_lost_nodes_trial_runs_again_on_the_other(project, cluster, postgres):
     nodes = {name: cluster.add(gpus=1, NODE=name) for name in "ab"}
     project.fake(faults=[HANG | {"once": str(project.folder / "once")}])

@@ -57,6 +57,7 @@ def test_a_kill_at_every_step(case):
         )
 
 
+@pytest.mark.full
 @settings(derandomize=True, database=None, deadline=None, max_examples=15)
 @given(st.sampled_from(sorted(CASES)), st.lists(st.integers(0, 40), max_size=8))
 def test_any_series_of_kills(case, kills):
