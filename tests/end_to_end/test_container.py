@@ -112,7 +112,7 @@ def test_a_container_that_cannot_run_is_bad_input(project, docker, options, imag
     "victims", ["autotune", *(pytest.param(killed, marks=pytest.mark.full) for killed in ("the watchdog", "both"))]
 )
 def test_the_container_ends_whatever_is_killed(project, docker, victims):
-    project.fake(faults=[{"kind": "stall", "in_flight": 4, "once": str(project.folder / "once")}])
+    project.fake(step_s=0.02, faults=[{"kind": "stall", "in_flight": 4, "once": str(project.folder / "once")}])
     command = (*STUDY, "--trials", 1, *pasted(project))
     running = project.start(*command)
     wait_for((project.folder / "once").exists)

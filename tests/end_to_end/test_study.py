@@ -289,8 +289,9 @@ def test_no_feasible_trial_exits_with_1_and_other_limits_need_no_engine(project)
 @pytest.mark.parametrize("under_load", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_real_hog_is_stopped_and_the_study_goes_on(project, study, under_load):
     hog = {"kind": "hog", "bytes": 4 * GIB, "when": {"max-num-seqs": {"min": 8}}}
-    faults = [hog | {"in_flight": 8}, {"kind": "stall", "in_flight": 8, "when": hog["when"]}] if under_load else [hog]
-    project.fake(faults=faults)
+    faults = [hog | {"in_flight": 4}, {"kind": "stall", "in_flight": 4, "when": hog["when"]}] if under_load else [hog]
+    # Answers last long enough for the requests to overlap, however slowly this host sends them.
+    project.fake(step_s=0.02, faults=faults)
     floor = available_memory() - 3 * GIB
     options = {"tune": ["max-num-seqs=4,8,16"], "concurrency": "2,8", "memory_floor": f"{floor // MIB}MiB"}
     result = study("--max-num-seqs 2", relaunch=True, **options)
