@@ -26,6 +26,8 @@ class Device:
     decode_s: float = 0
     context_s: float = 4e-8
 
+    load_s: float = 0
+    """To read the weights."""
     draft_s: float = 7e-4
     acceptance: float = 0.7
     answer_tokens: int = 40

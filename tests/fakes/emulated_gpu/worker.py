@@ -61,10 +61,11 @@ class EmulatedWorker(WorkerBase):
             weights = [*self.model.parameters(), *self._draft_weights()]
         self.weight_bytes = sum(each.numel() * each.element_size() for each in weights)
         self._hold(self.weight_bytes)
-        logger.info(LINE["read"], 0)
+        time.sleep(DEVICE.load_s)
+        logger.info(LINE["read"], DEVICE.load_s)
         if hasattr(loading, "log_layer_backends"):
             loading.log_layer_backends(self.model, self.model_config)
-        logger.info(LINE["loaded"], round(self.weight_bytes / GIB, 2), 0)
+        logger.info(LINE["loaded"], round(self.weight_bytes / GIB, 2), DEVICE.load_s)
 
     def _draft_weights(self):
         spec, layers = self.speculative_config, self.compilation_config.static_forward_context
