@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar
 from autotune.core import study as core
 from autotune.core.measurement import Measurement
 from autotune.core.objective import GoalName
+from autotune.narration.narrator import Narrator
 from autotune.report import export, output
 from autotune.report.summary import summary
 from autotune.report.table import trials_csv
 from autotune.report.text.lines import result_line
-from autotune.report.text.narration import Narrator
 from autotune.store.database import DEFAULT_DB
 from autotune.store.location import open_database
 from autotune.store.store import Store, find_study

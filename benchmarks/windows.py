@@ -29,7 +29,7 @@ from autotune.core.objective import Axis
 from autotune.core.outcome import Result
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
-from autotune.planner.windows import window_plan
+from autotune.estimates.windows import window_plan
 from autotune.replay.calls import Sampling, cycle, make_calls
 from autotune.replay.load import Load
 from autotune.replay.metrics import values_of

@@ -65,7 +65,7 @@ def doctor(
     else:
         say("\nTo check a command too: autotune doctor -- vllm serve MODEL", "dim")
     if bug_report:
-        from autotune.report.bug_report import write
+        from autotune.study.bug_report import write
 
         write(bug_report, found, db)
         say(f"Wrote {bug_report}. It has no secrets or prompts, but has paths and the model's name: read it first.")

@@ -14,9 +14,9 @@ from rich.text import Text
 from autotune.cli.console import err, out, printable, say, warn
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
+from autotune.narration.narrator import Narrator
 from autotune.report.text.lines import axes_of, result_line
 from autotune.report.text.marks import legend, remarks
-from autotune.report.text.narration import Narrator
 from autotune.units import format_duration
 
 STATE_STYLES = {

@@ -200,6 +200,15 @@ class Study:
     def seeks_capacity(self) -> bool:
         return self.spec.objective.goal == "capacity"
 
+    @property
+    def is_batch_job(self) -> bool:
+        """Whether the client chooses its own load, and wants its requests done rather than the most of them served."""
+        return not self.traffic.has_arrivals and not self.seeks_capacity
+
+    @property
+    def searches_concurrency(self) -> bool:
+        return bool(self.work and self.work.ladder) and self.is_batch_job
+
     @cached_property
     def traffic(self) -> Traffic:
         return self.spec.traffic

@@ -13,7 +13,7 @@ from autotune.engine.live import LIVE_FLAGS, SEQS
 from autotune.engine.memory import COMPILERS, LOADER
 from autotune.engine.space import doublings
 from autotune.errors import AutotuneError
-from autotune.planner.batch import family
+from autotune.estimates.batch import family
 from autotune.planner.cures import at_bound
 from autotune.planner.site import Site
 from autotune.runner.sizing import higher_loads
@@ -112,7 +112,7 @@ def _with_larger_cache(study: Study) -> Work | None:
     if not (work and work.kv_tokens) or (growth := max(caches, default=0) / work.kv_tokens) < _LARGER_CACHE:
         return None
     loads, space = work.loads, work.space
-    if work.ladder and not spec.traffic.has_arrivals and not study.seeks_capacity:
+    if study.searches_concurrency:
         most = min(growth * loads[-1], spec.workload.requests if work.window_s else len(work.slots) / 2)
         loads = (*loads, *higher_loads(loads[-1], most, bool(work.window_s)))
     if not spec.space and SEQS in space:

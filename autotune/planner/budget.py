@@ -11,10 +11,10 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
 from autotune.core.study import Study
 from autotune.engine.live import LIVE_FLAGS
-from autotune.planner.contest import Contest, contest_for, foreseen_contest, open_contest
-from autotune.planner.costs import Costs
-from autotune.planner.search.loads import bisections_to_expect
-from autotune.planner.search.model import Models
+from autotune.estimates.contest import Contest, contest_for, foreseen_contest, open_contest
+from autotune.estimates.costs import Costs
+from autotune.estimates.model import Models
+from autotune.planner.search.capacity import CapacitySearch, CapacitySpace
 from autotune.planner.search.search import Search
 from autotune.planner.search.space import SearchSpace
 from autotune.planner.site import Site, is_live
@@ -76,7 +76,8 @@ class TimeBudget:
 
     def search(self, engine: LaunchRecord | None = None, taken: frozenset[str] = frozenset()) -> Search:
         """With every listed load of a small space, if the limits can pay for that."""
-        search = Search(SearchSpace(self.study, self.site, taken), self.models, self.costs, engine)
+        kind, space = (CapacitySearch, CapacitySpace) if self.study.seeks_capacity else (Search, SearchSpace)
+        search = kind(space(self.study, self.site, taken), self.models, self.costs, engine)
         if not search.space.is_small or math.isinf(min(self.time_left, self.trials_left)):
             return search
         trials = search.grid_left()
@@ -92,7 +93,7 @@ class TimeBudget:
     def is_ranked(self) -> bool:
         """Whether the belief chooses the trials. A small space is simply covered."""
         space = self.search().space
-        return not self.site.confirm_only and (space.searches_concurrency or not space.is_small)
+        return not self.site.confirm_only and (space.study.searches_concurrency or not space.is_small)
 
     @property
     def trials_ahead(self) -> list[Attempt]:
@@ -127,11 +128,8 @@ class TimeBudget:
             return [], self._contest(searching=False)
         search = self.search(next((each for each in study.launches if not each.ended), None))
         trials, finalist = search.foresee()
-        rung = search.space.trial({}, study.fixed_load or 1)
-        trials += [rung] * bisections_to_expect(study, is_searching=bool(trials))
         trials = trials[: int(max(0, min(len(trials), self.trials_left)))]
-        if not finalist or study.seeks_capacity:
-            # The belief sees one load, and no gain beyond it.
+        if not finalist:
             return trials, self._contest(searching=bool(trials))
         return trials, foreseen_contest(study, *finalist)
 

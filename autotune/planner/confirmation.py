@@ -5,8 +5,8 @@ from dataclasses import replace
 from autotune.core.confirmation import Confirmation
 from autotune.core.measurement import Attempt, Measurement, Purpose
 from autotune.core.study import Study
-from autotune.planner.contest import contest_for, contest_of
-from autotune.planner.costs import BURST, Costs
+from autotune.estimates.contest import contest_for, contest_of
+from autotune.estimates.costs import BURST, Costs
 from autotune.planner.launches import may_open_rounds
 from autotune.planner.load_search import is_worth_testing, next_test
 from autotune.planner.warm_start import as_first_round
@@ -16,7 +16,7 @@ from autotune.verdict.exclusions import weakness
 from autotune.verdict.finalist import best_of, can_be_compared, next_finalist, terms_for
 from autotune.verdict.judge import burst_of, in_flight
 from autotune.verdict.rounds import sittings, whole_rounds
-from autotune.verdict.standing import contenders, standing
+from autotune.verdict.standing import contenders, standing, under_way
 
 
 def next_step(study: Study, costs: Costs, worker: str, time_left: float) -> Confirmation | Attempt | None:
@@ -57,15 +57,6 @@ def step_within(
         return burst(study, finalist)
     side = _side(study, terms, made, worker, opens)
     return as_first_round(study, terms, side, worker) or side
-
-
-def under_way(study: Study) -> Confirmation | None:
-    """The last confirmation, if it is undecided, and nothing that its terms rest on has changed."""
-    if not study.confirmations or (last := study.confirmations[-1]).decision:
-        return None
-    unchanged = last.objective.asks_the_same(study.spec.objective) and last.asked == study.spec.rounds
-    sides_stand = all(study.is_above_floor(study.trials[side]) for side in last.sides)
-    return last if unchanged and sides_stand and last.trials == len(study.trials) else None
 
 
 def _finalist_opens(study: Study, terms: Confirmation, worker: str) -> bool:

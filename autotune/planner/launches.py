@@ -7,7 +7,7 @@ from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import SEQS, TOKENS, too_low
 from autotune.engine.space import every_setting
-from autotune.planner.batch import may_fill_cache
+from autotune.estimates.batch import may_fill_cache
 from autotune.planner.retries import suspects
 from autotune.planner.search.space import SearchSpace
 from autotune.verdict.exclusions import ruled_out

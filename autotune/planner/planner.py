@@ -11,20 +11,20 @@ from autotune.core.measurement import Attempt, Measurement
 from autotune.core.spec import Ending
 from autotune.core.study import Entry, Study
 from autotune.engine.live import LIVE_FLAGS, obstacle
+from autotune.estimates.batch import family
+from autotune.estimates.costs import Costs
+from autotune.estimates.model import Models, wants_probes
+from autotune.estimates.windows import window_plan
 from autotune.planner import answers, confirmation, recheck
 from autotune.planner.amendments import amendment
-from autotune.planner.batch import family
 from autotune.planner.budget import TimeBudget
-from autotune.planner.costs import Costs
 from autotune.planner.launches import can_reuse, host_for
 from autotune.planner.retries import reviewed, suspects
 from autotune.planner.search.loads import steps_to
-from autotune.planner.search.model import Models, wants_probes
 from autotune.planner.search.pruning import objection, stop_rule
 from autotune.planner.search.space import SearchSpace
 from autotune.planner.site import Site, is_live, wants_live, why_not_live
 from autotune.planner.warm_start import early_burst, is_foretold, with_known_gain
-from autotune.planner.windows import window_plan
 from autotune.verdict.rounds import is_dear
 
 Step = Job | Entry | None
@@ -106,7 +106,7 @@ class Planner:
             return replace(with_known_gain(study, step), outlook=budget.search().outlook())
         if not isinstance(step, Attempt) or isinstance(step, Measurement):
             return step
-        space = SearchSpace(study, self.site) if step.purpose == "trial" and not study.spec.recheck else None
+        space = budget.search().space if step.purpose == "trial" and not study.spec.recheck else None
         if space:
             step = steps_to(space, space.trial({}, step.load))[0]
             if failure := objection(space, step, study.engine_of(worker)):

@@ -7,12 +7,13 @@ from autotune.core.confirmation import Confirmation
 from autotune.core.measurement import Attempt, Measurement
 from autotune.core.spec import Spec
 from autotune.core.study import Study
+from autotune.estimates.costs import Costs
 from autotune.planner import confirmation
-from autotune.planner.costs import Costs
 from autotune.runner.sizing import PILOT_IN_FLIGHT
 from autotune.verdict.finalist import risk_left
 from autotune.verdict.judge import burst_of
 from autotune.verdict.recheck import conclude, decision_of, engines_gain, failure_of, rounds_of, terms_of
+from autotune.verdict.standing import under_way
 
 
 def next_step(study: Study, costs: Costs, worker: str) -> Spec | Confirmation | Attempt | None:
@@ -38,7 +39,7 @@ def _to_conclusion(study: Study, costs: Costs, worker: str) -> Confirmation | At
         if not (trial := next((each for each in study.measured if each.point == side.point), None)):
             return replace(side, purpose="trial", settings=study.changes(side.command), run=run)
         trials.append(trial)
-    if opened := confirmation.under_way(study):
+    if opened := under_way(study):
         return confirmation.step_within(study, opened, costs, worker, math.inf)
     if not decision_of(study):
         return _terms(study, trials[-1], trials[0] if len(trials) > 1 else None)

@@ -5,53 +5,24 @@ from dataclasses import replace
 from autotune.core.confirmation import Confirmation
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt, Measurement
-from autotune.core.objective import NEAR_BEST
 from autotune.core.study import Study
-from autotune.engine.command import ServeCommand, Settings, Value, same
+from autotune.engine.command import ServeCommand
 from autotune.engine.memory import as_demanding
 from autotune.planner.answers import is_natural
 from autotune.verdict.answers import is_unchecked
-from autotune.verdict.front import lead
+from autotune.verdict.former import former_answer, former_winner, is_as_before
 from autotune.verdict.standing import baseline_point
-
-# One trial of each side can differ from their rounds by this factor, with nothing changed.
-_AS_BEFORE = 1.15
-
-
-def former_winner(study: Study) -> Settings | None:
-    """Its changes, as far as this study may make them."""
-    if not (winner := study.spec.warm_start.winner):
-        return None
-    if not (work := study.work):
-        return winner.settings
-
-    def is_allowed(name: str, value: Value) -> bool:
-        is_listed = any(same(value, each) for each in (work.space | work.parameters).get(name, ()))
-        return is_listed or (name in work.space and not study.spec.space and study.spec.chooses_parameters)
-
-    return {name: value for name, value in winner.settings.items() if is_allowed(name, value)}
 
 
 def is_foretold(study: Study, command: ServeCommand) -> bool:
     """Whether it is one side of the comparison that won before. Then it gets a real launch, to count as a round."""
-    if not (answer := _former_answer(study)) or not study.spec.rounds or answer.key in study.by_command:
+    if not (answer := former_answer(study)) or not study.spec.rounds or answer.key in study.by_command:
         return False
     return command.key in (study.spec.baseline.key, answer.key)
 
 
-def is_as_before(study: Study) -> bool:
-    """Whether the former winner leads the baseline as it did, so that what lost to it then is unlikely to win now."""
-    winner, answer, baseline = study.spec.warm_start.winner, _former_answer(study), baseline_point(study)
-    if not (winner and answer and baseline):
-        return False
-    leads = [lead(study, trial, baseline)[1] for trial in study.feasible if trial.command.key == answer.key]
-    if not study.is_feasible(baseline) or not winner.settings:
-        return bool(leads)
-    return any(each > max(winner.gain.ratio / _AS_BEFORE if winner.gain else 1, 1 + NEAR_BEST) for each in leads)
-
-
 def with_known_gain(study: Study, terms: Confirmation) -> Confirmation:
-    winner, answer = study.spec.warm_start.winner, _former_answer(study)
+    winner, answer = study.spec.warm_start.winner, former_answer(study)
     is_foreseen = answer and not terms.number and study.trials[terms.finalist].command.key == answer.key
     return (
         replace(terms, known=winner.gain)
@@ -69,11 +40,6 @@ def early_burst(study: Study, engine: LaunchRecord | None) -> Measurement | None
     return None if has_had_one or former_winner(study) or study.seeks_capacity else baseline
 
 
-def was_beaten(study: Study, name: str, value: Value) -> bool:
-    winner = study.spec.warm_start.winner
-    return bool(winner and any(same(value, each) for each in winner.beaten.get(name, ())) and is_as_before(study))
-
-
 def was_unsafe(study: Study, trial: Attempt) -> str | None:
     """No earlier study may decide that the baseline fails, so it is spared only the loads that nobody asked for."""
     is_searched = bool(study.work and study.work.ladder) and trial.load > min(study.loads, default=0)
@@ -86,7 +52,7 @@ def was_unsafe(study: Study, trial: Attempt) -> str | None:
 
 def as_first_round(study: Study, terms: Confirmation, side: Attempt, worker: str) -> Measurement | None:
     """The side's trial. No luck has chosen a winner that was named beforehand, so its real launch is a fair round."""
-    answer, trials = _former_answer(study), [study.trials[number] for number in terms.sides]
+    answer, trials = former_answer(study), [study.trials[number] for number in terms.sides]
     if terms.number or side.round:
         return None
     if not (study.spec.recheck or (answer and trials[-1].command.key == answer.key)):
@@ -99,10 +65,3 @@ def as_first_round(study: Study, terms: Confirmation, side: Attempt, worker: str
             return None
     trial = next(each for each in trials if each.point == side.point)
     return replace(trial, purpose="round", confirmation=terms.number)
-
-
-def _former_answer(study: Study) -> ServeCommand | None:
-    """The command that was confirmed for this very question, if this study may have all of it."""
-    winner = study.spec.warm_start.winner
-    is_whole = winner and winner.is_answer and former_winner(study) == winner.settings
-    return study.command_for(winner.settings) if winner and is_whole else None

@@ -12,8 +12,8 @@ from autotune.engine.command import ServeCommand
 from autotune.engine.live import SEQS
 from autotune.engine.memory import DEFAULT_SHARE, KV_BYTES, SHARE
 from autotune.engine.rules import DATA
-from autotune.planner.batch import cached_share, family
-from autotune.planner.search.priors import evicts, fills_cache
+from autotune.estimates.batch import cached_share, family
+from autotune.estimates.priors import evicts, fills_cache
 from autotune.replay.watch import client_holds_back
 from autotune.report.blame import blames
 from autotune.report.text.beyond import Beyond, beyond

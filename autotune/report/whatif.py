@@ -13,7 +13,7 @@ from autotune.core.work import Work
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import LIVE_FLAGS
 from autotune.errors import InputError
-from autotune.planner.search.model import EngineModel, Miss, modelled_limits, predicted
+from autotune.estimates.model import EngineModel, Miss, modelled_limits, predicted
 from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load
 from autotune.replay.metrics import Measure

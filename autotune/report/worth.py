@@ -61,7 +61,7 @@ def _worth(study: Study, verdict: Verdict, name: str) -> Worth:
     ]
     if ratios:
         return Worth(paired_gain(ratios), axis, len(ratios), without)
-    if study.seeks_capacity:
+    if verdict.at_max_load:
         axis = goal_of(study).axis(without)
     return Worth(Gain(ratio(winner.result, without.result, verdict.metric, axis)), axis, 0, without)
 

@@ -14,7 +14,7 @@ from autotune.engine.adapters import too_many_adapters
 from autotune.engine.command import ServeCommand, is_variable, to_number
 from autotune.engine.installation import Installation
 from autotune.engine.memory import takes_what_is_free
-from autotune.engine.presets import parse_presets
+from autotune.engine.parameters import parse_presets
 from autotune.engine.rules import (
     PARALLEL_SIZES,
     beyond_this_host,

@@ -81,7 +81,7 @@ def _recommendation(study: Study, verdict: Verdict, now: Spec, dead: tuple[DeadF
     names = {flag.name for flag in dead}
     command = replace(command, flags=tuple(flag for flag in command.flags if flag.name not in names))
     load, before, after = verdict.load, study.spec.workload, now.workload
-    if study.seeks_capacity and now.traffic.is_recorded and before.span_s and after.span_s:
+    if verdict.at_max_load and now.traffic.is_recorded and before.span_s and after.span_s:
         load = float(f"{load * (before.requests / before.span_s) / (after.requests / after.span_s):.3g}")
     return Attempt(purpose="round", command=command, load=load, baseline=verdict.winner.baseline)
 
@@ -90,7 +90,7 @@ def _baseline(study: Study, verdict: Verdict, ours: Attempt, command: ServeComma
     """One that failed or tripped the guard in the study is not launched again."""
     if not (verdict.baseline and _is_a_change(verdict)):
         return None
-    load = ours.load if study.seeks_capacity else verdict.baseline.load
+    load = ours.load if verdict.at_max_load else verdict.baseline.load
     return replace(ours, command=command, load=load, baseline=True)
 
 

@@ -25,7 +25,6 @@ from autotune.runner.driver import Context
 from autotune.runner.launch import farewells
 from autotune.runner.pool import Pool
 from autotune.runner.surroundings import other_studies
-from autotune.study import presets
 from autotune.study.baseline import make_safe, require_own_share
 from autotune.study.intake import Intake, take_in_study
 from autotune.study.listener import Listener, Opening
@@ -33,6 +32,7 @@ from autotune.study.loop import tune
 from autotune.study.options import Options
 from autotune.study.resuming import closing_entries, resumed_spec, with_terms_of
 from autotune.study.warm_start import earlier_studies, warm_start_from
+from autotune.study.widening import foreseen, widened
 from autotune.units import count
 from autotune.verdict.judge import judge
 
@@ -80,9 +80,7 @@ class Run:
         )
         self._planner = Planner(site)
         names = [worker.name for worker in intake.placement.workers if worker.name]
-        listener.opened(
-            study, Opening(self.store, self._planner, names, *presets.foreseen(study.spec, site, intake.workload))
-        )
+        listener.opened(study, Opening(self.store, self._planner, names, *foreseen(study.spec, site, intake.workload)))
         if study.work is None and study.spec.chooses_parameters and not (study.spec.checkpoints or study.spec.recheck):
             token = hub_token(study.spec.baseline, self._secrets)
             if suggestion := suggest_copies(study.spec.baseline, accountant.shape, token):
@@ -103,7 +101,7 @@ class Run:
             machine=self._accountant.machine,
             secrets=self._secrets,
             log_path=self.store.log_path,
-            widened=partial(presets.widened, self._planner.site, workload),
+            widened=partial(widened, self._planner.site, workload),
             now=time.time,
             harmony=shape.harmony if (shape := self._accountant.shape) else is_harmony(study.spec.baseline.model),
             shape=shape,

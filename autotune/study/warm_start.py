@@ -72,7 +72,7 @@ def _winner(study: Study, spec: Spec) -> Winner | None:
 
 def _gain(study: Study, verdict: Verdict) -> KnownGain | None:
     """For capacity the rounds compare latencies at the highest load, which say little of the next engine's."""
-    if verdict.winner.baseline or study.seeks_capacity:
+    if verdict.winner.baseline or verdict.at_max_load:
         return None
     return known_gain(verdict.figures, verdict.against, verdict.metric, study.spec.objective.latency)
 

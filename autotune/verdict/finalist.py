@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from statistics import stdev
 
 from autotune.core.confirmation import DEFAULT_ROUNDS, FIRST_RISK, LATER_RISK, Confirmation, Decision
 from autotune.core.measurement import Measurement
@@ -50,7 +49,8 @@ def next_finalist(study: Study) -> Measurement | None:
     if best and terms.spares_rounds and best.number < terms.trials and not study.spec.interim_analyses:
         # The rounds that were spared have now been asked for.
         return best
-    if not best or lead(study, best, study.trials[decision.winner])[1] < _least_lead(study, terms, decision):
+    least = goal_of(study).to_unseat([study.checks[number].result for number in decision.ours], terms.metric)
+    if not best or lead(study, best, study.trials[decision.winner])[1] < least:
         return None
     # The winner's own trial may have been an unlucky one. Its rounds had other requests, so they only veto.
     if all(lead(study, best, study.checks[number])[1] < 1 / CLEAR_LEAD for number in decision.ours):
@@ -141,9 +141,7 @@ def terms_for(study: Study, finalist: Measurement, rounds: int) -> Confirmation:
         control=control[0].number if control else None,
         incumbent=incumbent,
         spares_rounds=finalist.baseline and spec.interim_analyses,
-        tests_headroom=spec.traffic.is_recorded
-        or study.seeks_capacity
-        or (study.traffic.has_arrivals and objective.wants_max_load),
+        tests_headroom=spec.traffic.is_recorded or (objective.wants_max_load and not study.is_batch_job),
     )
 
 
@@ -185,12 +183,3 @@ def can_be_compared(study: Study, trial: Measurement) -> bool:
     return (bool(baseline_point(study)) and not needs_control(study, trial)) or any(
         each.load == trial.load or (each.failure and each.failure.at_start) for each in own
     )
-
-
-def _least_lead(study: Study, terms: Confirmation, decision: Decision) -> float:
-    """More than two measurements of the winner differ by."""
-    if study.seeks_capacity:
-        return SLIGHT_LEAD
-    results = [study.checks[number].result for number in decision.ours]
-    logs = [math.log(each.throughput if terms.metric == "throughput" else study.latency(each)) for each in results]
-    return max(SLIGHT_LEAD, math.exp(math.sqrt(2) * stdev(logs)) if len(logs) > 1 else 1)

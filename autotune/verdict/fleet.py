@@ -51,7 +51,7 @@ def _fleet(study: Study, trial: Measurement, results: Sequence[Result], source: 
     tested = tested_max_load(study, trial.command)
     if held := tested.held:
         return _sized(study, held.load, [held.result], "long replay", tested.is_estimate, tested.is_lower_bound)
-    is_batch, missed = not study.traffic.has_arrivals and not study.seeks_capacity, tested.missed or math.inf
+    is_batch, missed = study.is_batch_job, tested.missed or math.inf
     sustained = [each.excess(study.spec.objective) <= 0 and each.metrics.kept_up is not False for each in results]
     if 2 * sum(sustained) > len(results) and trial.load < missed:
         return _sized(study, trial.load, results, source, estimate=not (is_batch and source == "rounds"))

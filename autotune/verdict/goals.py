@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import stdev
 from typing import ClassVar, NamedTuple
 
 from autotune.core.gain import ratio
 from autotune.core.measurement import Measurement
 from autotune.core.objective import NEAR_BEST, Axis, Metric
+from autotune.core.outcome import Result
 from autotune.core.study import Study
 
 Trials = Sequence[Measurement]
@@ -62,6 +64,15 @@ class Goal(ABC):
     def eligible(self, trials: Trials) -> list[Measurement]:
         """Those at a load that can be recommended."""
         return [trial for trial in trials if self.study.fixed_load in (None, trial.load)]
+
+    def telling(self, trials: Trials) -> list[Measurement]:
+        """Those at a load that can tell settings apart."""
+        return self.eligible(trials)
+
+    def to_unseat(self, rounds: Sequence[Result], metric: Metric) -> float:
+        """The lead that a trial needs over a confirmed winner: more than two of the winner's rounds differ by."""
+        logs = [math.log(each.throughput if metric == "throughput" else self.study.latency(each)) for each in rounds]
+        return max(SLIGHT_LEAD, math.exp(math.sqrt(2) * stdev(logs)) if len(logs) > 1 else 1)
 
     def keeps_throughput(self, ours: Measurement, theirs: Measurement) -> bool:
         """As far as the goal minds."""
@@ -170,6 +181,12 @@ class Capacity(Goal):
     def least_lead(self) -> float:
         """Near the highest load, the room that a trial leaves within the limits is noisy."""
         return CLEAR_LEAD
+
+    def telling(self, trials: Trials) -> list[Measurement]:
+        return list(trials)
+
+    def to_unseat(self, rounds: Sequence[Result], metric: Metric) -> float:
+        return SLIGHT_LEAD
 
     def choose(self, among: Trials) -> Measurement | None:
         trials = self.eligible(among)

@@ -7,6 +7,7 @@ from autotune.engine.space import every_setting, size
 from autotune.verdict.answers import is_unchecked
 from autotune.verdict.exclusions import is_barred
 from autotune.verdict.front import choose, eligible, nearest_miss
+from autotune.verdict.goals import goal_of
 
 Decided = tuple[Confirmation, Decision]
 
@@ -82,5 +83,13 @@ def has_answer(study: Study) -> bool:
 
 def compared(study: Study) -> list[Measurement]:
     """The trials that ran, at a load that can tell settings apart."""
-    ran = [trial for trial in study.counted if trial.state in ("complete", "stopped")]
-    return ran if study.seeks_capacity else eligible(study, ran)
+    return goal_of(study).telling([trial for trial in study.counted if trial.state in ("complete", "stopped")])
+
+
+def under_way(study: Study) -> Confirmation | None:
+    """The last confirmation, if it is undecided, and nothing that its terms rest on has changed."""
+    if not study.confirmations or (last := study.confirmations[-1]).decision:
+        return None
+    unchanged = last.objective.asks_the_same(study.spec.objective) and last.asked == study.spec.rounds
+    sides_stand = all(study.is_above_floor(study.trials[side]) for side in last.sides)
+    return last if unchanged and sides_stand and last.trials == len(study.trials) else None

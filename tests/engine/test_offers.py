@@ -25,7 +25,7 @@ from autotune.engine.parse import parse_command
 from autotune.engine.speculation import SPECULATION
 from autotune.guard.budget import Accountant
 from autotune.guard.machine import described_machine
-from autotune.study.presets import situation_of
+from autotune.study.widening import situation_of
 from autotune.units import GIB
 
 FLAGS = parse_help(build_parser(["--moe-backend", "--linear-backend", "--prefill-schedule-interval"]).format_help())

@@ -12,12 +12,12 @@ from made_up import SITE, made_up_study
 from autotune.engine.command import UNSET
 from autotune.engine.flags import parse_help
 from autotune.engine.layers import Attention, Recurrent
+from autotune.engine.parameters import PRESETS, offered
 from autotune.engine.parse import parse_command
-from autotune.engine.presets import PRESETS, offered
 from autotune.engine.shape import ModelShape
 from autotune.guard.budget import Accountant
 from autotune.guard.machine import described_machine
-from autotune.study.presets import situation_of
+from autotune.study.widening import situation_of
 from autotune.units import GIB
 
 FLAGS = parse_help(build_parser([]).format_help())

@@ -11,8 +11,8 @@ from simulated.scenarios import NOISE, QUIET, Traffic, with_worth
 from autotune.core.launch import LaunchRecord
 from autotune.engine.live import SEQS
 from autotune.engine.logs import read_facts
-from autotune.planner.costs import Costs
-from autotune.report.text.plan import detail
+from autotune.estimates.costs import Costs
+from autotune.narration.plan import detail
 from autotune.verdict.judge import judge
 
 CASES = {

@@ -9,7 +9,7 @@ from report_studies import add_launch, empty_study, measured
 
 from autotune.core.measurement import Measurement
 from autotune.core.outcome import Failure
-from autotune.planner.search.priors import fills_cache
+from autotune.estimates.priors import fills_cache
 from autotune.report.bottleneck import bottleneck
 from autotune.report.text.verdict import explain
 

@@ -16,9 +16,9 @@ from autotune.core.spec import WorkloadFacts
 from autotune.core.study import Study
 from autotune.core.work import Pace
 from autotune.engine.command import ServeCommand
+from autotune.estimates.costs import Costs
 from autotune.planner.answers import takes_gate
 from autotune.planner.confirmation import next_step
-from autotune.planner.costs import Costs
 from autotune.replay.calls import Slot
 from autotune.replay.drift import Drift
 from autotune.replay.metrics import Timing, summarise

@@ -11,8 +11,8 @@ from scipy.special import ndtr
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
 from autotune.engine.rules import lossy_changes
-from autotune.planner.batch import family
-from autotune.planner.costs import Costs
+from autotune.estimates.batch import family
+from autotune.estimates.costs import Costs
 from autotune.planner.launches import can_reuse
 from autotune.planner.search.belief import Belief
 from autotune.planner.search.space import SearchSpace

@@ -16,9 +16,9 @@ from scipy.special import ndtr
 
 from autotune.core.measurement import Attempt, Measurement
 from autotune.core.objective import Axis
-from autotune.planner.batch import family
-from autotune.planner.search.model import EngineModel, Models, Place, place_of, predicted
-from autotune.planner.search.parameters import Effect, effects_of, prior_gain
+from autotune.estimates.batch import family
+from autotune.estimates.model import EngineModel, Models, Place, place_of, predicted
+from autotune.planner.search.dimensions import Effect, effects_of, prior_gain
 from autotune.planner.search.space import SearchSpace
 from autotune.replay.throughput import Floats
 from autotune.simulator import Forecast

@@ -7,16 +7,17 @@ from dataclasses import replace
 from autotune.core.measurement import Attempt, Measurement
 from autotune.engine.command import CHECKPOINT, ServeCommand, Settings, Value
 from autotune.engine.live import LIVE_FLAGS, SEQS
+from autotune.engine.parameters import CACHE_FLAGS
 from autotune.engine.space import Space, every_setting, size
 from autotune.engine.speculation import SPECULATION, drafter_of
-from autotune.planner.batch import most_sequences
+from autotune.estimates.batch import most_sequences
+from autotune.estimates.model import place_of
+from autotune.estimates.priors import prior
 from autotune.planner.cures import within_bounds
 from autotune.planner.search.acquisition import MARGIN
-from autotune.planner.search.model import place_of
-from autotune.planner.search.parameters import Parameter, effects_of
-from autotune.planner.search.priors import CACHE_FLAGS, prior
+from autotune.planner.search.dimensions import Dimension, effects_of
 from autotune.planner.search.space import SearchSpace
-from autotune.planner.warm_start import is_as_before, was_beaten
+from autotune.verdict.former import is_as_before, was_beaten
 from autotune.verdict.standing import has_answer
 
 # These make a checkpoint, so one takes the other's place.
@@ -40,7 +41,7 @@ def alternatives(space: SearchSpace, among: Sequence[Attempt]) -> list[Attempt]:
     study, others = space.study, [each for each in among if not each.baseline]
     if not (leader := space.leader):
         return others
-    sizes = space.table[SEQS].values if SEQS in space.table and space.searches_concurrency else ()
+    sizes = space.table[SEQS].values if SEQS in space.table and space.study.searches_concurrency else ()
     smaller = [
         each for size in sizes if int(size) < leader.load for each in at_loads(space, {SEQS: size}, [leader.load])
     ]
@@ -100,7 +101,7 @@ def _on_engines_that_ran(space: SearchSpace, ran: Sequence[Settings]) -> Iterato
     for settings in engines.values():
         if settings is not ran[0]:
             yield from _at_limits(space, settings, _kept(space, settings))
-        elif space.searches_concurrency and space.leader:
+        elif space.study.searches_concurrency and space.leader:
             # The limits on tokens matter little beside the load, so they are varied only near the leader's.
             limits, load = _limits(space), space.leader.load
             yield from _at_limits(space, settings, {SEQS: limits[SEQS]} if SEQS in limits else {})
@@ -123,7 +124,7 @@ def _one_change_away(space: SearchSpace, own: Settings) -> Iterator[Attempt]:
                 yield from _at_limits(space, settings, _kept(space, settings), _loads_for(space, name))
 
 
-def _could_gain(space: SearchSpace, parameter: Parameter) -> bool:
+def _could_gain(space: SearchSpace, parameter: Dimension) -> bool:
     """Otherwise its launch would only be one more draw of the noise, and a lucky one would be exported."""
     return parameter.is_listed or prior(space.study, space.leader, parameter.name).gain > MARGIN
 
@@ -150,7 +151,7 @@ def _at_limits(
     space: SearchSpace, settings: Settings, limits: Space, loads: Sequence[float] | None = None
 ) -> Iterator[Attempt]:
     study = space.study
-    if not space.searches_concurrency or SEQS not in limits:
+    if not space.study.searches_concurrency or SEQS not in limits:
         for each in _some_settings(space, limits):
             yield from at_loads(space, within_bounds(study, settings | each), loads)
         return
@@ -179,7 +180,7 @@ def _limits(space: SearchSpace) -> Space:
 
 def _kept(space: SearchSpace, settings: Settings) -> Space:
     """The settings' own limits, but for more sequences where a higher load needs them."""
-    if not space.searches_concurrency or SEQS not in space.table:
+    if not space.study.searches_concurrency or SEQS not in space.table:
         return {}
     command = space.study.command_for(settings)
     higher: list[Value] = [

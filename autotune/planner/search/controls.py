@@ -10,7 +10,6 @@ from autotune.engine.command import Settings
 from autotune.planner.search.belief import Belief
 from autotune.planner.search.loads import next_speed
 from autotune.planner.search.space import SearchSpace
-from autotune.planner.warm_start import former_winner, is_as_before
 from autotune.verdict.finalist import (
     best_of,
     is_worth_rounds,
@@ -18,6 +17,7 @@ from autotune.verdict.finalist import (
     needs_control,
     next_finalist,
 )
+from autotune.verdict.former import former_winner, is_as_before
 from autotune.verdict.goals import SLIGHT_LEAD
 from autotune.verdict.judge import judge
 from autotune.verdict.rounds import is_dear
@@ -31,11 +31,7 @@ def controls(space: SearchSpace, belief: Belief, engine: LaunchRecord | None) ->
     study = space.study
     if not (best := best_of(study, contenders(study))):
         return []
-    if study.seeks_capacity:
-        winners = [study.trials[each.winner].command for _, each in standing(study)[-1:] if each.winner is not None]
-        rivals = [*_ablations(space, belief, best), *map(study.changes, winners), {}]
-        return [] if best.baseline else _unmeasured(space, rivals, best.load)
-    if space.searches_concurrency:
+    if space.study.searches_concurrency:
         if best.baseline or not is_worth_rounds(study, best):
             return []
         simpler = [each for each in _ablations(space, belief, best) if each]
@@ -50,6 +46,15 @@ def controls(space: SearchSpace, belief: Belief, engine: LaunchRecord | None) ->
             each for each in [next_speed(space, leader)] if each and _scouts_headroom(space, leader, engine)
         ]
     return trials + [space.trial(leader.settings, load) for load in space.unmeasured_loads(leader.settings)]
+
+
+def capacity_controls(space: SearchSpace, belief: Belief) -> list[Attempt]:
+    """All at the best trial's load, with the winner of an earlier confirmation too."""
+    study = space.study
+    if not (best := best_of(study, contenders(study))) or best.baseline:
+        return []
+    winners = [study.trials[each.winner].command for _, each in standing(study)[-1:] if each.winner is not None]
+    return _unmeasured(space, [*_ablations(space, belief, best), *map(study.changes, winners), {}], best.load)
 
 
 def _scouts_headroom(space: SearchSpace, leader: Measurement, engine: LaunchRecord | None) -> bool:

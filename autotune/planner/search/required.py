@@ -13,7 +13,7 @@ from autotune.planner.search.loads import steps_to
 from autotune.planner.search.space import SearchSpace
 from autotune.planner.search.twins import roomiest_first
 from autotune.planner.site import is_live
-from autotune.planner.warm_start import former_winner
+from autotune.verdict.former import former_winner
 
 # While nothing has run, so many of a large space's settings are looked at.
 _MOST_SETTINGS = 1024
@@ -22,26 +22,26 @@ _MOST_SETTINGS = 1024
 def baseline_at_listed_loads(space: SearchSpace) -> list[Attempt]:
     """Where the concurrency is searched, only at the load that the user runs it with, or an earlier study did."""
     study, winner = space.study, space.study.spec.warm_start.winner
-    if not space.searches_concurrency:
+    if not space.study.searches_concurrency:
         return [space.trial({}, load) for load in _wanted_loads(space, {})]
     named = [study.own_load] if study.own_load else sorted(winner.baseline_loads if winner else ())
     return [step for load in named for step in _first_step(space, {}, load)]
 
 
+def former_settings(space: SearchSpace) -> Settings | None:
+    """Of an earlier study's winner, unless that was the baseline or another worker has it."""
+    study = space.study
+    if not (study.work and (settings := former_winner(study))):
+        return None
+    return None if study.command_for(settings).key in (study.spec.baseline.key, *space.taken) else settings
+
+
 def warm_start(space: SearchSpace) -> list[Attempt]:
-    """The winner of an earlier study."""
     study, winner = space.study, space.study.spec.warm_start.winner
-    if not (winner and study.work and (settings := former_winner(study))):
+    if not (winner and (settings := former_settings(space))):
         return []
-    command = study.command_for(settings)
-    if command.key == study.spec.baseline.key or command.key in space.taken:
-        return []
-    if study.seeks_capacity:
-        trial = space.trial(settings, max(winner.load or 0, space.common_load or 0))
-        return [trial] * bool(trial.load and command.key not in study.by_command and not space.why_not(trial))
-    return _first_step(
-        space, settings, study.fixed_load or winner.load or (space.leader.load if space.leader else space.loads[-1])
-    )
+    load = study.fixed_load or winner.load or (space.leader.load if space.leader else space.loads[-1])
+    return _first_step(space, settings, load)
 
 
 def interrupted(space: SearchSpace) -> list[Attempt]:

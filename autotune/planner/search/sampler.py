@@ -1,8 +1,6 @@
 """The search as an Optuna sampler, which is asked for every trial."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +10,7 @@ from optuna.trial import FrozenTrial
 
 from autotune.core.measurement import Attempt
 from autotune.planner.search.search import Search
+from autotune.quiet import quiet
 
 IsAffordable = Callable[[Attempt, Sequence[Attempt]], bool]
 """Whether the study's limits hold a trial, and those that must still follow it."""
@@ -67,15 +66,3 @@ def ask(search: Search, is_affordable: IsAffordable) -> Attempt | None:
         return None
     load = settings.pop(_LOAD)
     return search.space.trial(settings, load)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
-    finally:
-        optuna.logging.set_verbosity(before)

@@ -10,23 +10,26 @@ import numpy as np
 
 from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Attempt
-from autotune.planner.costs import Costs
+from autotune.estimates.costs import Costs
+from autotune.estimates.model import Models
 from autotune.planner.launches import can_reuse
 from autotune.planner.search import required
 from autotune.planner.search.acquisition import MARGIN, Acquisition, Prospect
 from autotune.planner.search.belief import Belief
 from autotune.planner.search.candidates import alternatives, at_loads, candidates
 from autotune.planner.search.controls import controls
-from autotune.planner.search.loads import next_bisection, steps_to
-from autotune.planner.search.model import Models
-from autotune.planner.search.parameters import Effect, effects_of, is_named
+from autotune.planner.search.dimensions import Effect, effects_of, is_named
+from autotune.planner.search.loads import steps_to
 from autotune.planner.search.space import SearchSpace
-from autotune.planner.warm_start import is_as_before
+from autotune.verdict.former import is_as_before
 from autotune.verdict.front import choose
 from autotune.verdict.standing import baseline_point, contenders, has_answer
 
 # Beyond this many trials the belief will have changed too much for a plan.
 _HORIZON = 12
+
+Foresight = tuple[list[Attempt], tuple[Attempt, Attempt, float] | None]
+"""The trials to come if the belief is right. Then the baseline's best point, the finalist, and its lead."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,6 @@ class Search:
 
     def next(self) -> Attempt | None:
         space = self.space
-        if trial := next_bisection(space):
-            return trial
         if not (first := next(self.prospects(), None)):
             return None
         is_listed = not space.searches_loads and (first.trial.baseline or (space.is_small and self.whole_grid))
@@ -52,7 +53,7 @@ class Search:
     def prospects(self) -> Iterator[Prospect]:
         space = self.space
         yield from (baseline := [*_certain(required.baseline_at_listed_loads(space)), *self._baseline_loads])
-        yield from _certain([*required.warm_start(space), *required.interrupted(space)])
+        yield from _certain([*self._warm_start(), *required.interrupted(space)])
         if not (space.study.work and (space.study.measured or baseline)):
             yield from _certain(required.grid(space, self.engine))
             return
@@ -64,15 +65,13 @@ class Search:
     @cached_property
     def controls(self) -> list[Attempt]:
         """Those that need no launch come first."""
-        trials = controls(self.space, self._belief, self.engine)
-        return sorted(trials, key=lambda each: not can_reuse(self.space.study, self.engine, each))
+        return sorted(self._controls(), key=lambda each: not can_reuse(self.space.study, self.engine, each))
 
     def grid_left(self) -> list[Attempt]:
         trials = (*required.baseline_at_listed_loads(self.space), *self._grid)
         return list({trial.point: trial for trial in trials if not self.space.why_not(trial)}.values())
 
-    def foresee(self) -> tuple[list[Attempt], tuple[Attempt, Attempt, float] | None]:
-        """The trials to come if the belief is right. Then the baseline's best point, the finalist, and its lead."""
+    def foresee(self) -> Foresight:
         space, study, trials = self.space, self.space.study, list[Attempt]()
         for prospect in self.prospects():
             if not space.why_not(prospect.trial):
@@ -80,7 +79,7 @@ class Search:
         trials = list({each.point: each for each in (*trials, *self.controls)}.values())
         rivals = [*contenders(study), *(each for each in trials if study.fixed_load in (None, each.load))]
         own = [each for each in rivals if each.baseline and study.own_load in (None, each.load)]
-        if not study.work or not own or not trials or (space.is_small and not space.searches_concurrency):
+        if not study.work or not own or not trials or (space.is_small and not space.study.searches_concurrency):
             return trials, None
         posterior = self._belief.posterior(rivals)
         merits = posterior.mean - MARGIN * np.array([len(study.changes(each.command)) for each in rivals])
@@ -103,7 +102,7 @@ class Search:
         """The baseline gets the load that suits it best, before anything is compared with it."""
         space, study = self.space, self.space.study
         point = baseline_point(study)
-        if not space.searches_concurrency or (point and is_as_before(study)):
+        if not space.study.searches_concurrency or (point and is_as_before(study)):
             return []
         best = choose(study, [each for each in study.feasible if each.baseline]) or point
         ranked = self._acquisition.ranked(at_loads(space, {}), best, not best or study.is_feasible(best))
@@ -111,7 +110,7 @@ class Search:
 
     def _small_space(self) -> Iterator[Prospect]:
         space, study = self.space, self.space.study
-        if not space.searches_concurrency and (self.whole_grid or study.seeks_capacity):
+        if not space.study.searches_concurrency and self._covers_grid:
             yield from _certain(self._grid)
             return
         untried = [each for each in self._grid if each.command.key not in study.by_command and not each.baseline]
@@ -153,10 +152,18 @@ class Search:
         return list(islice(self._ranked(others), 1))
 
     def _ranked(self, trials: Sequence[Attempt]) -> Iterator[Prospect]:
-        space, study, leader = self.space, self.space.study, self.space.leader
-        if leader and study.seeks_capacity and space.common_load:
-            return self._acquisition.ranked(trials, space.trial(leader.settings, space.common_load))
-        return self._acquisition.ranked(trials, leader, not leader or study.is_feasible(leader))
+        leader = self.space.leader
+        return self._acquisition.ranked(trials, leader, not leader or self.space.study.is_feasible(leader))
+
+    def _warm_start(self) -> list[Attempt]:
+        return required.warm_start(self.space)
+
+    def _controls(self) -> list[Attempt]:
+        return controls(self.space, self._belief, self.engine)
+
+    @property
+    def _covers_grid(self) -> bool:
+        return self.whole_grid
 
     @cached_property
     def _grid(self) -> list[Attempt]:

@@ -13,16 +13,15 @@ from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.rules import lossy_changes, why_invalid
 from autotune.engine.space import Space, default_space, size
 from autotune.engine.speculation import drafter_of
-from autotune.planner.batch import engine_kind, family, limits_of, most_sequences
-from autotune.planner.search.parameters import Parameter, parameters
+from autotune.estimates.batch import engine_kind, family, limits_of, most_sequences
+from autotune.planner.search.dimensions import Dimension, dimensions
 from autotune.planner.site import Site
 from autotune.planner.warm_start import was_unsafe
 from autotune.runner.sizing import PILOT_IN_FLIGHT
 from autotune.verdict.blame import Blame, blames
 from autotune.verdict.exclusions import culprit, ruled_out
 from autotune.verdict.finalist import best_of
-from autotune.verdict.front import choose, nearest_miss
-from autotune.verdict.load_search import searched_max_load
+from autotune.verdict.front import nearest_miss
 from autotune.verdict.standing import contenders
 
 _OF_SIZES = ("crash", "stall", "settings")
@@ -47,8 +46,8 @@ class SearchSpace:
         return work.space if work else self.study.spec.space or default_space((4, 64), self.site.prompt_tokens, None)
 
     @cached_property
-    def table(self) -> Mapping[str, Parameter]:
-        return parameters(self.study)
+    def table(self) -> Mapping[str, Dimension]:
+        return dimensions(self.study)
 
     @property
     def is_small(self) -> bool:
@@ -58,11 +57,7 @@ class SearchSpace:
 
     @property
     def searches_loads(self) -> bool:
-        return bool(self.study.work and (self.study.work.ladder or self.study.seeks_capacity))
-
-    @property
-    def searches_concurrency(self) -> bool:
-        return self.searches_loads and not self.study.traffic.has_arrivals and not self.study.seeks_capacity
+        return bool(self.study.work and self.study.work.ladder)
 
     @cached_property
     def leader(self) -> Measurement | None:
@@ -71,11 +66,8 @@ class SearchSpace:
 
     @cached_property
     def common_load(self) -> float | None:
-        """The one load at which settings are compared, if there is one. For capacity, the lowest that the best miss."""
-        study = self.study
-        if study.seeks_capacity and self._best:
-            return searched_max_load(study, self._best.command).missed or study.fixed_load
-        return study.fixed_load
+        """The one load at which settings are compared, if there is one."""
+        return self.study.fixed_load
 
     def trial(self, settings: Settings, load: float) -> Attempt:
         study = self.study
@@ -105,11 +97,12 @@ class SearchSpace:
         study, loads = self.study, self.unmeasured_loads(settings)
         command = study.command_for(settings)
         if self.common_load:
-            is_open = self.common_load in loads and not (study.seeks_capacity and self._is_past_max_load(command))
-            return [self.common_load] * is_open
+            return [self.common_load] * (self.common_load in loads)
         # Far more requests than may run only queue.
         most = (
-            2 * most_sequences(study, command) if self.searches_concurrency and not study.traffic.has_sessions else inf
+            2 * most_sequences(study, command)
+            if self.study.searches_concurrency and not study.traffic.has_sessions
+            else inf
         )
         return [load for load in loads if load <= max(min(most, self._saturation(command)), self.loads[0])]
 
@@ -117,7 +110,9 @@ class SearchSpace:
         """An engine whose throughput two higher loads have not raised gains nothing beyond them."""
         study, engine = self.study, family(command)
         if engine not in self._saturations:
-            kin = [each for each in study.measured if self.searches_concurrency and family(each.command) == engine]
+            kin = [
+                each for each in study.measured if self.study.searches_concurrency and family(each.command) == engine
+            ]
             best = max(kin, key=lambda each: each.result.throughput, default=None)
             run_whole = (each.load for each in kin if each.load <= most_sequences(study, each.command))
             beyond = sorted({load for load in run_whole if best and load > best.load})
@@ -157,16 +152,6 @@ class SearchSpace:
             self._unfit[command.key] = reason or accountant.why_not(command, study.spec.baseline, started)
         return self._unfit.get(command.key)
 
-    def _is_past_max_load(self, command: ServeCommand) -> bool:
-        """Whether it has missed the common load, or a batch as large has fallen behind and the best one is larger."""
-        study, best, load = self.study, self._best, self.common_load or 0
-        if (searched_max_load(study, command).missed or inf) <= load:
-            return True
-        behind = (each for each in study.measured if each.load <= load and each.result.metrics.kept_up is False)
-        sizes = [most_sequences(study, each.command) for each in behind if family(each.command) == family(command)]
-        too_small = [size for size in sizes if best and size < most_sequences(study, best.command)]
-        return most_sequences(study, command) <= max(too_small, default=0)
-
     @cached_property
     def _saturations(self) -> dict[str, float]:
         return {}
@@ -197,7 +182,3 @@ class SearchSpace:
     @cached_property
     def _blames(self) -> list[Blame]:
         return blames(self.study)
-
-    @cached_property
-    def _best(self) -> Measurement | None:
-        return choose(self.study, self.study.feasible)

@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 from autotune.engine.command import UNSET, Settings, Value, same
-from autotune.planner.search.sampler import quiet
+from autotune.quiet import quiet
 from autotune.report.dashboard.attributes import JUDGED_BY, discredited, judged_by, study_attributes, trial_attributes
 from autotune.report.dashboard.optuna_trials import DIRECTIONS, frozen
 from autotune.report.text.lines import axis_name

@@ -9,9 +9,8 @@ from autotune.core.study import Study
 from autotune.engine.command import Value, describe_settings, same
 from autotune.engine.rules import lossy_changes
 from autotune.engine.speculation import drafter_of
-from autotune.planner.drafting import drafting_of, measured_use
-from autotune.planner.search.priors import prior
-from autotune.planner.warm_start import was_beaten
+from autotune.estimates.drafting import drafting_of, measured_use
+from autotune.estimates.priors import prior
 from autotune.report.text.advice import command_on
 from autotune.report.text.caveats import changes_speculation
 from autotune.report.text.ending import state_of
@@ -22,6 +21,7 @@ from autotune.units import count
 from autotune.verdict.answers import drift_at, is_unchecked
 from autotune.verdict.exclusions import ruled_out
 from autotune.verdict.finalist import best_of
+from autotune.verdict.former import was_beaten
 from autotune.verdict.front import choose, eligible
 from autotune.verdict.goals import goal_of
 from autotune.verdict.judge import Verdict

@@ -7,7 +7,7 @@ from autotune.core.outcome import Result
 from autotune.core.recheck import Conclusion
 from autotune.core.study import Study
 from autotune.engine.command import describe_settings
-from autotune.planner.costs import Costs
+from autotune.estimates.costs import Costs
 from autotune.report.text.findings import finding_of
 from autotune.report.text.lines import change, figures, metric_name, percent
 from autotune.report.text.marks import marks, remarks

@@ -64,7 +64,7 @@ def _answer_s(study: Study, results: Sequence[Result], tokens: int) -> float:
 
 def job_seconds(study: Study, results: Sequence[Result]) -> float | None:
     """For a batch job, the time that the whole file would take."""
-    if study.traffic.has_arrivals or study.seeks_capacity or not study.work:
+    if not study.is_batch_job or not study.work:
         return None
     answer = fmean(slot.output_tokens or 0 for slot in study.work.slots)
     return study.spec.workload.requests * answer / point(study, results)[0]

@@ -6,12 +6,11 @@ from typing import Literal
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.planner.confirmation import under_way
 from autotune.report.text.advice import how_to_resume
 from autotune.units import count, format_duration
 from autotune.verdict.finalist import next_finalist
 from autotune.verdict.judge import judge
-from autotune.verdict.standing import untried
+from autotune.verdict.standing import under_way, untried
 
 State = Literal["running", "killed", "interrupted", "error", "out of budget", "out of trials", "finished"]
 

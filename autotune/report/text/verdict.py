@@ -11,8 +11,8 @@ from autotune.core.objective import NEAR_BEST, Metric
 from autotune.core.study import Study
 from autotune.engine.command import ServeCommand, Settings, describe_settings, is_variable
 from autotune.engine.rules import gpus_used
-from autotune.planner.contest import open_contest
-from autotune.planner.costs import Costs
+from autotune.estimates.contest import open_contest
+from autotune.estimates.costs import Costs
 from autotune.report.text.advice import command_on, confirm_command, how_to_resume
 from autotune.report.text.capacity import about_fleet, about_max_load, about_refuted, about_sessions, capacity_claim
 from autotune.report.text.caveats import caveats, failed_checks

@@ -17,10 +17,10 @@ from autotune.runner.driver import Context, Driver, Line
 from autotune.runner.launch import Launch
 from autotune.runner.workers.local import Worker
 from autotune.study.loop import tune
-from autotune.study.presets import widened
 from autotune.study.recheck_terms import spec_of_check
 from autotune.study.resuming import closing_entries, resumed_spec
 from autotune.study.warm_start import warm_start_from
+from autotune.study.widening import widened
 from autotune.verdict.judge import judge
 from simulated.engine import AVAILABLE, Mishap, SimulatedLaunch, World
 

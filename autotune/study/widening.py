@@ -9,9 +9,10 @@ from autotune.engine.command import CHECKPOINT
 from autotune.engine.installation import is_cpu_build
 from autotune.engine.kv_cache import KvCache
 from autotune.engine.logs import Facts
-from autotune.engine.parameters import parameters
-from autotune.engine.presets import Situation, offered, replica_gpus
+from autotune.engine.offers import replica_gpus
+from autotune.engine.parameters import offered, parameters
 from autotune.engine.rules import TENSOR, gpus_used
+from autotune.engine.situation import Situation
 from autotune.engine.space import Space, default_space
 from autotune.planner.site import Site
 from autotune.workload import Workload

@@ -8,8 +8,8 @@ from autotune.core.measurement import Attempt, Measurement
 from autotune.core.objective import NEAR_BEST
 from autotune.core.study import Study
 from autotune.engine.live import SEQS
-from autotune.planner.batch import most_sequences
-from autotune.planner.costs import BURST, Costs
+from autotune.estimates.batch import most_sequences
+from autotune.estimates.costs import BURST, Costs
 from autotune.verdict.finalist import terms_for
 from autotune.verdict.front import lead
 from autotune.verdict.load_search import needs_long_replay

@@ -9,8 +9,8 @@ from autotune.core.work import Work
 from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.space import describe_space, size
 from autotune.engine.speculation import SPECULATION, drafter_of
+from autotune.estimates.batch import family
 from autotune.guard.budget import Accountant
-from autotune.planner.batch import family
 from autotune.planner.budget import TimeBudget
 from autotune.planner.planner import Planner
 from autotune.planner.site import is_live

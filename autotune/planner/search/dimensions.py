@@ -1,4 +1,4 @@
-"""The table of what a study may change, and the effects that a command's changes have."""
+"""The flags that one study may change, and the effects that a command's changes have."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from autotune.engine.live import LIVE_FLAGS, SEQS
 from autotune.engine.rules import DATA, can_corrupt
 from autotune.engine.space import doublings, is_ordered
 from autotune.engine.speculation import SPECULATION, drafter_of
-from autotune.planner.search.priors import prior
+from autotune.estimates.priors import prior
 
 # A longer list of numbers is a range, whose values tell of their neighbours.
 _SHORT_LIST = 5
@@ -23,7 +23,7 @@ _TAPERED = "tapered"
 
 
 @dataclass(frozen=True)
-class Parameter:
+class Dimension:
     name: str
     values: tuple[Value, ...]
     is_listed: bool
@@ -48,7 +48,7 @@ class Effect(NamedTuple):
     value: Value
 
 
-def parameters(study: Study) -> Mapping[str, Parameter]:
+def dimensions(study: Study) -> Mapping[str, Dimension]:
     assert study.work
     space, tuned = dict(study.work.space), study.spec.space
     if SEQS in space and SEQS not in tuned and (own := study.spec.baseline.number(SEQS)):
@@ -60,8 +60,8 @@ def parameters(study: Study) -> Mapping[str, Parameter]:
         space[SEQS] = tuple(
             sorted({*map(int, space[SEQS]), *(3 * int(each) // 4 for each in space[SEQS] if int(each) > 4)})
         )
-    table = [Parameter(name, values, name in tuned or name not in LIVE_FLAGS) for name, values in space.items()]
-    table += [Parameter(name, values, False) for name, values in study.work.parameters.items()]
+    table = [Dimension(name, values, name in tuned or name not in LIVE_FLAGS) for name, values in space.items()]
+    table += [Dimension(name, values, False) for name, values in study.work.parameters.items()]
     return {each.name: each for each in table}
 
 
@@ -75,7 +75,7 @@ def effects_of(study: Study, command: ServeCommand) -> frozenset[Effect]:
     return frozenset(Effect(*each) for each in changes.items())
 
 
-def prior_gain(study: Study, table: Mapping[str, Parameter], best: Measurement | None, effect: Effect) -> float:
+def prior_gain(study: Study, table: Mapping[str, Dimension], best: Measurement | None, effect: Effect) -> float:
     """The most that it is likely to gain, as a share."""
     if effect.name == _TAPERED:
         return _TAPERED_GAIN * bool(best and best.result.metrics.peak_in_flight > int(effect.value))

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 
 from autotune.core.measurement import Measurement
 from autotune.core.study import Study
-from autotune.planner.confirmation import under_way
-from autotune.report.text import plan
+from autotune.narration import plan
 from autotune.report.text.caveats import SALT_WARNING, too_few
 from autotune.report.text.lines import metric_name, percent, settings_of
 from autotune.study.listener import Listener, Opening
 from autotune.units import format_duration
 from autotune.verdict.finalist import next_finalist
 from autotune.verdict.judge import judge
-from autotune.verdict.standing import untried
+from autotune.verdict.standing import under_way, untried
 
 if TYPE_CHECKING:  # Commands that only read a study are spared Optuna's import.
     from autotune.report.dashboard.mirror import Mirror

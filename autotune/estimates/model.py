@@ -15,7 +15,7 @@ from autotune.core.study import Study
 from autotune.engine.command import ServeCommand
 from autotune.engine.live import LIVE_FLAGS
 from autotune.engine.rules import speculates
-from autotune.planner.batch import (
+from autotune.estimates.batch import (
     cache_tokens,
     engine_kind,
     expected_request_cache,
@@ -23,7 +23,7 @@ from autotune.planner.batch import (
     need_of,
     request_cache,
 )
-from autotune.planner.drafting import drafting_of
+from autotune.estimates.drafting import drafting_of
 from autotune.replay.calls import Slot, cycle
 from autotune.replay.load import Load, schedule
 from autotune.runner.sizing import probed_sequences

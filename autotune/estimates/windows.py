@@ -10,8 +10,8 @@ from autotune.core.study import Study
 from autotune.core.work import LONGER, Work
 from autotune.engine.live import TOKENS
 from autotune.engine.rules import DATA
-from autotune.planner.batch import cache_tokens, cached_share, family, limits_of, most_sequences, request_cache
-from autotune.planner.drafting import drafting_of
+from autotune.estimates.batch import cache_tokens, cached_share, family, limits_of, most_sequences, request_cache
+from autotune.estimates.drafting import drafting_of
 from autotune.replay.wave import Batch
 from autotune.verdict.front import choose
 

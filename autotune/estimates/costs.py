@@ -11,7 +11,7 @@ from autotune.engine.live import CHUNK, SEQS, TOKENS, USUAL_LIMITS
 from autotune.engine.logs import restart_s
 from autotune.engine.memory import KV_BYTES, SHARE
 from autotune.engine.shape import ModelShape
-from autotune.planner.windows import window_cost_s
+from autotune.estimates.windows import window_cost_s
 from autotune.replay.load import schedule
 from autotune.replay.sessions import sessions_of
 
