@@ -9,10 +9,21 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError, InputError
 
 if TYPE_CHECKING:
-    from autotune.api import Study, Trial, Verdict, open_study, run_study
+    from autotune.api import JobResult, Study, Trial, Verdict, open_study, run_job, run_study
     from autotune.study.options import Options
 
-__all__ = ["AutotuneError", "InputError", "Options", "Study", "Trial", "Verdict", "open_study", "run_study"]
+__all__ = [
+    "AutotuneError",
+    "InputError",
+    "JobResult",
+    "Options",
+    "Study",
+    "Trial",
+    "Verdict",
+    "open_study",
+    "run_job",
+    "run_study",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,14 +1,15 @@
-"""The Python API. It does what the `study`, `show`, `export` and `report` commands do."""
+"""The Python API. It does what the `run`, `study`, `show`, `export` and `report` commands do."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from autotune.core import study as core
 from autotune.core.measurement import Measurement
 from autotune.core.objective import GoalName
+from autotune.narration.job import JobNarrator
 from autotune.narration.narrator import Narrator
 from autotune.report import export, output
 from autotune.report.summary import summary
@@ -119,6 +120,38 @@ def run_study(options: Options) -> Study:
         return Study(run.go(), run.store)
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobResult:
+    rows: int
+    succeeded: int
+    failed: int
+    cut: int
+    """Of those that succeeded, the answers that ended at their bound."""
+    study: Study
+    """What the job measured."""
+
+
+def run_job(
+    options: Options,
+    out: str | Path,
+    *,
+    table: str | Path | None = None,
+    url: str | None = None,
+    limit: int | None = None,
+    max_concurrency: int | None = None,
+) -> JobResult:
+    """Answers every row of the workload into `out`, or resumes that. Progress goes to the `autotune` logger."""
+    from autotune.batch.run import JobOptions, open_job
+
+    job = JobOptions(
+        out=Path(out), table=Path(table) if table else None, url=url, limit=limit, max_concurrency=max_concurrency
+    )
+    with open_job(options, job, _JobLogging()) as opened:
+        study = opened.go()
+    assert study.spec.job
+    return JobResult(**asdict(study.spec.job.tally), study=Study(study, opened.run.store))
+
+
 def open_study(db: str | Path = DEFAULT_DB, name: str | None = None) -> Study:
     """The study with this name, or the latest. It may still be running."""
     store = find_study(open_database(db), name)
@@ -141,3 +174,8 @@ class _Logging(Narrator):
 
     def result(self, study: core.Study, measurement: Measurement) -> None:
         _log.info("%s", result_line(study, measurement))
+
+
+class _JobLogging(JobNarrator, _Logging):
+    def status(self, text: str) -> None:
+        _log.debug("%s", text)

@@ -24,6 +24,7 @@ from autotune.cli.predict import predict
 from autotune.cli.record import record
 from autotune.cli.replay import replay
 from autotune.cli.report import report
+from autotune.cli.run import run
 from autotune.cli.show import show
 from autotune.cli.stop import stop
 from autotune.cli.study import study
@@ -56,7 +57,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Tune": (doctor, study, stop, confirm, export),
+    "Tune": (doctor, run, study, stop, confirm, export),
     "Review": (show, report, dashboard, predict),
     "Keep it true": (list_studies, check, compare),
     "Workloads and servers": (inspect, record, replay, guard),

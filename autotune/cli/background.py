@@ -108,7 +108,7 @@ class Detached:
 
     def leave(self, log: Path) -> None:
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        say(f"The study runs in the background as process {os.getpid()}, and logs to {log}.")
+        say(f"It runs in the background as process {os.getpid()}, and logs to {log}.")
         say("Follow it with `autotune show`, and end it with `autotune stop`.")
         sys.stdout.flush()
         os.setsid()

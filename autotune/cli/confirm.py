@@ -25,6 +25,9 @@ def confirm(
         str | None, Option(metavar="FILE", help="The study's workload, if it has moved.", rich_help_panel=o.WORKLOAD)
     ] = None,
     template: o.Template = None,
+    template_file: o.TemplateFile = None,
+    system: o.System = None,
+    extra_body: o.ExtraBody = None,
     vllm: Annotated[
         str | None, Option(metavar="PATH", help="The study's engine, if it has moved.", rich_help_panel=o.ENGINE)
     ] = None,

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from autotune.cli.console import out, print_json, say, warn
-from autotune.cli.options import Encoding, Field, Format, Json, Sessions, Template, TimeUnit
+from autotune.cli.options import (
+    Encoding,
+    ExtraBody,
+    Field,
+    Format,
+    Json,
+    Sessions,
+    System,
+    Template,
+    TemplateFile,
+    TimeUnit,
+)
 from autotune.units import count, format_duration
 
 if TYPE_CHECKING:
@@ -27,6 +38,9 @@ def inspect(
         Path, Argument(help="The workload: a file, or a folder of agent traces.", metavar="FILE", show_default=False)
     ],
     template: Template = None,
+    template_file: TemplateFile = None,
+    system: System = None,
+    extra_body: ExtraBody = None,
     encoding: Encoding = None,
     time_unit: TimeUnit = None,
     format: Format = None,
@@ -37,8 +51,18 @@ def inspect(
     """Show what autotune reads in a workload file. Needs no engine."""
     from autotune.workload import ReadOptions, read_workload
     from autotune.workload.summary import as_json
+    from autotune.workload.wording import extra_body_of, template_of
 
-    options = ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions)
+    options = ReadOptions(
+        template_of(template, template_file),
+        encoding,
+        time_unit,
+        format,
+        tuple(field or ()),
+        sessions,
+        system,
+        extra_body_of(extra_body),
+    )
     workload = read_workload(file, options, strict=False)
     if json:
         print_json(as_json(workload))

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +13,18 @@ Template = Annotated[
     Option(
         metavar="TEXT",
         help="Wraps each row as a prompt, e.g. 'Summarise: {text}'.",
+        rich_help_panel=WORKLOAD,
+    ),
+]
+TemplateFile = Annotated[str | None, Option(metavar="FILE", help="The same, from a file.", rich_help_panel=WORKLOAD)]
+System = Annotated[
+    str | None, Option(metavar="TEXT", help="The system prompt of every request.", rich_help_panel=WORKLOAD)
+]
+ExtraBody = Annotated[
+    str | None,
+    Option(
+        metavar="JSON",
+        help="Fields for every request, such as `response_format` or `chat_template_kwargs`. Or a file with them.",
         rich_help_panel=WORKLOAD,
     ),
 ]
@@ -152,3 +164,71 @@ Gpus = Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, e.g. 
 
 Db = Annotated[str, Option(metavar="PATH_OR_URL", help="The SQLite file, or a postgresql:// URL.")]
 Name = Annotated[str | None, Option(metavar="TEXT", help="The study to read. Default: the latest.")]
+
+
+SEARCH, STORE = "Search", "Study file and store"
+Checkpoint = Annotated[
+    list[str] | None,
+    Option(
+        metavar="MODEL",
+        help="Another checkpoint of the model, such as a quantized copy, to compete. Repeatable.",
+        rich_help_panel=SEARCH,
+    ),
+]
+Drafter = Annotated[
+    list[str] | None,
+    Option(metavar="MODEL", help="A separate model to draft tokens with. Repeatable.", rich_help_panel=SEARCH),
+]
+AllowLossy = Annotated[
+    bool,
+    Option(
+        "--allow-lossy",
+        help="Search flags that change answers, and compare those with the baseline's.",
+        rich_help_panel=SEARCH,
+    ),
+]
+MaxDrift = Annotated[
+    str | None,
+    Option(metavar="SHARE", help="How far answers may drift. Default 5%.", rich_help_panel=SEARCH),
+]
+Hints = Annotated[
+    bool | None,
+    Option(
+        "--hints/--no-hints",
+        help="Whether to start from what the store's studies learnt of this model. Default: yes.",
+        rich_help_panel=SEARCH,
+    ),
+]
+StartTimeout = Annotated[
+    str | None,
+    Option(metavar="TIME", help="How long a launch may take to start. Default 2h.", rich_help_panel=GUARD),
+]
+Retry = Annotated[bool, Option("--retry", help="Try unsafe and failed settings again.", rich_help_panel=GUARD)]
+Config = Annotated[
+    str | None,
+    Option(
+        metavar="FILE",
+        help="A study file. Default: autotune.toml, if no command or model is given.",
+        rich_help_panel=STORE,
+    ),
+]
+NewDb = Annotated[
+    str | None,
+    Option(
+        metavar="PATH_OR_URL",
+        help="An SQLite file or a postgresql:// URL. Default autotune.db.",
+        rich_help_panel=STORE,
+    ),
+]
+NewName = Annotated[
+    str | None,
+    Option(metavar="TEXT", help="The study's name. Default: from the model and workload.", rich_help_panel=STORE),
+]
+
+
+def as_given(values: dict[str, Any]) -> dict[str, Any]:
+    """What was not given is None, so that a study file can say it."""
+    switches = ("relaunch", "retry", "allow_lossy")
+    return {
+        key: None if each in ([], ()) or (each is False and key in switches) else each for key, each in values.items()
+    }

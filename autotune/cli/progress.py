@@ -100,6 +100,14 @@ class Progress(Narrator):
             self._said = now
             say(f"{status}..." if new else f"{status} ({now - line.since:.0f} s so far)...")
 
+    def status(self, text: str) -> None:
+        now = time.monotonic()
+        if out.is_terminal:
+            self._lines.setdefault("", _Line(text, now)).spinner.update(text=Text(text))
+        elif now - self._said > _PLAIN_EVERY_S:
+            self._said = now
+            say(text)
+
     def result(self, study: Study, measurement: Measurement) -> None:
         self._said = time.monotonic()
         say(result_line(study, measurement), STATE_STYLES[measurement.state])

@@ -26,6 +26,9 @@ def replay(
         ),
     ] = None,
     template: o.Template = None,
+    template_file: o.TemplateFile = None,
+    system: o.System = None,
+    extra_body: o.ExtraBody = None,
     requests: o.Requests = None,
     output_tokens: o.OutputTokens = None,
     max_tokens: o.MaxTokens = None,
@@ -62,11 +65,24 @@ def replay(
     from autotune.replay.watch import DEFAULT_STALL_S
     from autotune.units import count, parse_duration
     from autotune.workload import ReadOptions, read_workload
+    from autotune.workload.wording import extra_body_of, template_of
 
     interrupt_on_signals()
     if temperature is not None and not 0 <= temperature < math.inf:
         raise InputError(f"--temperature cannot be {temperature:g}.", "Use a number from 0 up.")
-    rows = read_workload(workload, ReadOptions(template, encoding, time_unit, format, tuple(field or ()), sessions))
+    rows = read_workload(
+        workload,
+        ReadOptions(
+            template_of(template, template_file),
+            encoding,
+            time_unit,
+            format,
+            tuple(field or ()),
+            sessions,
+            system,
+            extra_body_of(extra_body),
+        ),
+    )
     kind, loads = choose_loads(concurrency, speed, rate, rows.timed)
     objective = Objective("latency").changed(None, None, slo)
     levels = loads or (1 if kind == "speed" else _DEFAULT_IN_FLIGHT,)

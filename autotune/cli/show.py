@@ -19,6 +19,7 @@ def show(
     from autotune.cli.stored import read_study
     from autotune.report.summary import summary
     from autotune.report.text.ending import ending
+    from autotune.report.text.job import tally_line
 
     study, store = read_study(db, name, goal, latency, slo)
     study = study.judged_by(study.spec.objective.priced(target_rate, price))
@@ -31,4 +32,6 @@ def show(
         say(f"Running as process {runner}. {study.activity or 'Starting'}...", "cyan")
     elif text := ending(study, running=False).text:
         say(text, "yellow")
+    if study.spec.job and runner is None and study.spec.ending != "open":
+        say(f"{tally_line(study)} The answers are in {study.spec.job.out}.")
     print_verdict(study, explained=print_trials(study))

@@ -13,7 +13,7 @@ _PATIENCE_S = 90
 
 
 def stop(db: o.Db = "autotune.db", name: o.Name = None) -> None:
-    """End a running study and its engine. The same `study` command resumes it."""
+    """End a running study or job, and its engine. The same command resumes it."""
     from autotune.store.location import open_database
     from autotune.store.store import find_study, stores_in
 

@@ -7,9 +7,6 @@ from typer import Option
 from autotune.cli import options as o
 from autotune.cli.running import run_to_verdict
 
-_SEARCH, _STORE = "Search", "Study file and store"
-_SWITCHES = ("relaunch", "retry", "allow_lossy")
-
 
 def study(
     command: o.Command = None,
@@ -23,6 +20,9 @@ def study(
     goal: Annotated[str | None, Option(metavar="NAME", help=o.GOALS)] = None,
     detach: o.Detach = False,
     template: o.Template = None,
+    template_file: o.TemplateFile = None,
+    system: o.System = None,
+    extra_body: o.ExtraBody = None,
     requests: o.Requests = None,
     output_tokens: o.OutputTokens = None,
     max_tokens: o.MaxTokens = None,
@@ -65,7 +65,7 @@ def study(
             metavar="FLAG=VALUES",
             help="An engine flag or VARIABLE to search, e.g. max-num-seqs=4,16,64 or max-num-batched-tokens=256..8192. "
             "Repeatable. Default: those two, and every lossless parameter that could gain.",
-            rich_help_panel=_SEARCH,
+            rich_help_panel=o.SEARCH,
         ),
     ] = None,
     preset: Annotated[
@@ -74,48 +74,21 @@ def study(
             metavar="NAMES",
             help="More flags to search, where they could help: all, or any of memory, prefill, block-size, "
             "prefix-caching, async, cuda-graphs, kv-offload, ngram, parallelism and kv-type.",
-            rich_help_panel=_SEARCH,
+            rich_help_panel=o.SEARCH,
         ),
     ] = None,
-    checkpoint: Annotated[
-        list[str] | None,
-        Option(
-            metavar="MODEL",
-            help="Another checkpoint of the model, such as a quantized copy, to compete. Repeatable.",
-            rich_help_panel=_SEARCH,
-        ),
-    ] = None,
-    drafter: Annotated[
-        list[str] | None,
-        Option(metavar="MODEL", help="A separate model to draft tokens with. Repeatable.", rich_help_panel=_SEARCH),
-    ] = None,
-    allow_lossy: Annotated[
-        bool,
-        Option(
-            "--allow-lossy",
-            help="Search flags that change answers, and compare those with the baseline's.",
-            rich_help_panel=_SEARCH,
-        ),
-    ] = False,
-    max_drift: Annotated[
-        str | None,
-        Option(metavar="SHARE", help="How far answers may drift. Default 5%.", rich_help_panel=_SEARCH),
-    ] = None,
+    checkpoint: o.Checkpoint = None,
+    drafter: o.Drafter = None,
+    allow_lossy: o.AllowLossy = False,
+    max_drift: o.MaxDrift = None,
     quality_check: o.QualityCheck = None,
     trials: Annotated[
-        int | None, Option(metavar="N", min=1, help="The most trials to measure.", rich_help_panel=_SEARCH)
+        int | None, Option(metavar="N", min=1, help="The most trials to measure.", rich_help_panel=o.SEARCH)
     ] = None,
     relaunch: Annotated[
-        bool, Option("--relaunch", help="A real launch for every set of settings.", rich_help_panel=_SEARCH)
+        bool, Option("--relaunch", help="A real launch for every set of settings.", rich_help_panel=o.SEARCH)
     ] = False,
-    hints: Annotated[
-        bool | None,
-        Option(
-            "--hints/--no-hints",
-            help="Whether to start from what the store's studies learnt of this model. Default: yes.",
-            rich_help_panel=_SEARCH,
-        ),
-    ] = None,
+    hints: o.Hints = None,
     latency: o.Latency = None,
     target_rate: o.TargetRate = None,
     price: o.Price = None,
@@ -130,36 +103,14 @@ def study(
     ] = None,
     memory_floor: o.MemoryFloor = None,
     stall_timeout: o.StallTimeout = None,
-    start_timeout: Annotated[
-        str | None,
-        Option(metavar="TIME", help="How long a launch may take to start. Default 2h.", rich_help_panel=o.GUARD),
-    ] = None,
+    start_timeout: o.StartTimeout = None,
     unified_memory: o.UnifiedMemory = None,
-    retry: Annotated[
-        bool, Option("--retry", help="Try unsafe and failed settings again.", rich_help_panel=o.GUARD)
-    ] = False,
-    config: Annotated[
-        str | None,
-        Option(
-            metavar="FILE",
-            help="A study file. Default: autotune.toml, if no command or model is given.",
-            rich_help_panel=_STORE,
-        ),
-    ] = None,
-    db: Annotated[
-        str | None,
-        Option(
-            metavar="PATH_OR_URL",
-            help="An SQLite file or a postgresql:// URL. Default autotune.db.",
-            rich_help_panel=_STORE,
-        ),
-    ] = None,
-    name: Annotated[
-        str | None,
-        Option(metavar="TEXT", help="The study's name. Default: from the model and workload.", rich_help_panel=_STORE),
-    ] = None,
+    retry: o.Retry = False,
+    config: o.Config = None,
+    db: o.NewDb = None,
+    name: o.NewName = None,
     seed: Annotated[
-        int | None, Option(metavar="N", min=0, help="Seeds every random choice. Default 0.", rich_help_panel=_SEARCH)
+        int | None, Option(metavar="N", min=0, help="Seeds every random choice. Default 0.", rich_help_panel=o.SEARCH)
     ] = None,
 ) -> None:
     """Search for the best safe serve command. Run it again to resume.
@@ -168,7 +119,4 @@ def study(
 
     Most studies need no more than the first box of options.
     """
-    given = {key: value for key, value in locals().items() if key != "detach"}
-    given |= {key: None for key, value in given.items() if value in ([], ()) or (value is False and key in _SWITCHES)}
-
-    run_to_verdict(given, detach)
+    run_to_verdict(o.as_given({key: value for key, value in locals().items() if key != "detach"}), detach)

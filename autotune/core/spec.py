@@ -42,13 +42,34 @@ class WorkloadFacts:
     sessions: int | None = None
     """None if every request stands alone."""
     reading: ReadOptions | None = None
-    """None in format 1. A template is prompt text, so it is empty here, and lies beside the logs."""
+    """None in format 1. Its texts are the prompt's, so they are empty here, and lie beside the logs."""
     models: dict[str, int] = field(default_factory=dict)
     """The requests that name each model or adapter."""
     largest_bound: int = 0
     """The largest `max_tokens` that a request has of its own."""
     all_bounded: bool = False
     """Whether every request is known to have one."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cut: int = 0
+    """Of those that succeeded, the answers that ended at their bound."""
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    """Of `autotune run`, whose trials are stretches of the user's real job."""
+
+    out: str
+    url: str | None = None
+    """Set if somebody else runs the server, whose command is then unknown."""
+    limit: int | None = None
+    tally: Tally = Tally()
+    """As of the start or the end of its latest run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +111,7 @@ class Spec:
     warm_start: WarmStart = WarmStart()  # noqa: RUF009 (it is frozen)
     recheck: Recheck | None = None
     """Set if this is no search, but a check of another study's recommendation."""
+    job: BatchJob | None = None
     folder: str = ""
     unified: bool = False
     live_set_aside: bool = False
@@ -117,6 +139,10 @@ class Spec:
         return TRAFFIC[self.load_kind](has_sessions=self.workload.sessions is not None)
 
     @property
+    def url(self) -> str | None:
+        return self.job.url if self.job else None
+
+    @property
     def chooses_parameters(self) -> bool:
         """Whether the flags are left to autotune."""
         return not self.space and not self.presets
@@ -141,7 +167,8 @@ class Spec:
             "the load levels": (self.load_kind, self.loads, self.own_load),
             "the tuned flags": (self.space, self.presets, self.allow_lossy),
             "the other checkpoints or drafters": (self.checkpoints, self.drafters),
-            "the purpose": self.recheck is None,
+            "the purpose": (self.recheck is None, self.job is None),
+            "the job": self.job and (self.job.out, self.job.limit),
             "the check of quality": self.quality_check,
             "the sample": (self.requests, self.seed),
             "the output lengths": (self.output_tokens, self.max_tokens, self.temperature),

@@ -31,6 +31,9 @@ class CacheNeed:
     alignment: int = 1
     """A prompt that is read over several steps is cut only at multiples of this, where its state can be kept."""
 
+    def of(self, context: float) -> float:
+        return self.token * context + self.fixed(context)
+
     def fixed(self, tokens: float) -> float:
         """The part that soon stops growing."""
         return self.state + self.window_token * min(tokens, self.window)

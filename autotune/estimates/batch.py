@@ -82,14 +82,14 @@ def request_cache(study: Study, command: ServeCommand) -> float:
     """What a running request takes of the cache: as the largest batch of a window has shown, or else by its lengths."""
     seen = [
         (
-            family(trial.command) == family(command),
+            (family(trial.command) == family(command), drafter_of(trial.command) == drafter_of(command)),
             use.peak_running,
             use.request_kv_use * _cache_of(study.launches[trial.launch]) / expected_request_cache(study, trial.command),
         )
         for trial in study.measured
         if trial.result.window and trial.launch is not None and (use := trial.result.engine) and use.request_kv_use
     ]
-    telling = [(is_own, batch, excess) for is_own, batch, excess in seen if excess and batch >= _TELLING_BATCH]
+    telling = [(kinship, batch, excess) for kinship, batch, excess in seen if excess and batch >= _TELLING_BATCH]
     return (max(telling)[2] if telling else 1) * expected_request_cache(study, command)
 
 

@@ -172,6 +172,10 @@ class Models:
         """Of the first engine that ran. Others differ from it by their effects."""
         return self._fitted(study, len(_fitting(study)))
 
+    def is_timed(self, study: Study) -> bool:
+        """Whether its model rests on timings of the engine's steps."""
+        return bool(study.probed) and not study.traffic.has_sessions
+
     def _fitted(self, study: Study, seen: int) -> EngineModel:
         """The latest of those that are fitted to the probes, and to no more than the first `seen` trials."""
         probed = _probed(study)

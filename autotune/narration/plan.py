@@ -9,7 +9,7 @@ from autotune.core.work import Work
 from autotune.engine.live import SEQS, TOKENS
 from autotune.engine.space import describe_space, size
 from autotune.engine.speculation import SPECULATION, drafter_of
-from autotune.estimates.batch import family
+from autotune.estimates.batch import family, most_sequences
 from autotune.guard.budget import Accountant
 from autotune.planner.budget import TimeBudget
 from autotune.planner.planner import Planner
@@ -38,7 +38,7 @@ def outline(study: Study, opening: Opening) -> Rows:
         ("Baseline", spec.baseline.shell()),
         ("Goal", goal_of(study).words.format(spec.objective.latency.words)),
         ("Limits", ", ".join(f"{slo} ({slo.axis.words})" for slo in spec.objective.slos) or "none"),
-        ("Guard", _guard(study, accountant)),
+        ("Guard", guard(study, accountant)),
         ("Store", f"{opening.store.database}, seed {spec.seed}"),
     ]
     if spec.allow_lossy or spec.checkpoints or spec.quality_check:
@@ -111,6 +111,7 @@ def detail(study: Study, work: Work, planner: Planner) -> Rows:
         ),
         ("Confirm", rounds),
         *_gain(study, budget),
+        *_payback(study, work, budget),
         ("Time", f"{time_left(budget)}; a launch takes {format_duration(budget.costs.launch_s(study))}"),
     ]
 
@@ -143,6 +144,24 @@ def _gain(study: Study, budget: TimeBudget) -> Rows:
     return [("Gain", f"predicted: {f'about {size} throughput' if is_speed else 'a better result'}, from {what}")]
 
 
+def _payback(study: Study, work: Work, budget: TimeBudget) -> Rows:
+    """For a batch job whose file has its texts, if the predicted gain cannot make up for the study's own time."""
+    facts, tuning_s = study.spec.workload, study.spent_s + budget.remaining_s()
+    if not study.is_batch_job or facts.synthetic or facts.sessions or study.confirmations or study.spec.objective.slos:
+        return []
+    batch = min(study.own_load or work.loads[-1], most_sequences(study, study.spec.baseline))
+    job_s, (_, factor) = facts.requests * work.pace.request_s(work.means, batch), budget.predicted or (None, 1)
+    if job_s * (1 - 1 / factor) >= tuning_s:
+        return []
+    return [
+        (
+            "Payback",
+            f"not on this file, which takes about {format_duration(job_s)} as it is; if its answers are what you want, "
+            "`autotune run` makes them and tunes on the way",
+        )
+    ]
+
+
 def _sent_to(study: Study, work: Work) -> Rows:
     sent = Counter(slot.model or study.spec.baseline.served_name for slot in work.slots)
     return [("Sent to", describe_mix(sent))] if study.spec.workload.models else []
@@ -159,7 +178,7 @@ def _warm_start(study: Study) -> list[str]:
     return lines + ["an earlier study's timing of steps, if the engine has the same pace"] * bool(warm_start.probed)
 
 
-def _guard(study: Study, accountant: Accountant) -> str:
+def guard(study: Study, accountant: Accountant) -> str:
     spec, machine = study.spec, accountant.machine
     text = f"stops a trial below {format_size(spec.floor)} of available memory (now {format_size(machine.available)})"
     text += f", or after {format_duration(spec.stall_timeout)} without progress"

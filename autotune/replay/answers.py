@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
 from autotune.engine.endpoint import Counters, Endpoint
-from autotune.replay.body import bounded_to
+from autotune.replay.body import Body, bounded_to
 from autotune.replay.calls import Call
 
 Part = Literal["beginnings", "long prompts", "a repeated prefix", "long answers", "structured output", "your check"]
@@ -158,13 +158,13 @@ def _reply(endpoint: Endpoint, question: Question, salt: str) -> Reply:
     if question.scored and not (steps and all(step.likely for step in steps)):
         raise NoAnswer(f"the request from line {call.slot.line} got no log-probabilities (HTTP {status})")
     text = " ".join(str(message.get(key) or "") for key in ("reasoning", "content"))
-    return Reply(steps, _parses(message), _quoted(text, text_of(call)))
+    return Reply(steps, _parses(message), quoted_share(text, text_in(call.body)))
 
 
-def text_of(call: Call) -> str:
-    if "messages" not in call.body:
-        return str(call.body["prompt"])
-    contents = (message.get("content") or "" for message in call.body["messages"])
+def text_in(body: Body) -> str:
+    if "messages" not in body:
+        return str(body["prompt"])
+    contents = (message.get("content") or "" for message in body["messages"])
     return "\n".join(
         each if isinstance(each, str) else " ".join(part.get("text", "") for part in each) for each in contents
     )
@@ -200,7 +200,7 @@ def _parses(message: dict[str, Any]) -> bool:
     return True
 
 
-def _quoted(answer: str, prompt: str) -> float:
+def quoted_share(answer: str, prompt: str) -> float:
     def runs(text: str) -> list[tuple[str, ...]]:
         words = text.split()
         return [tuple(words[at : at + _QUOTATION]) for at in range(len(words) - _QUOTATION + 1)]

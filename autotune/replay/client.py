@@ -78,7 +78,7 @@ class Replay:
         self._crash: BaseException | None = None
 
     def __enter__(self) -> Self:
-        _allow_open_files(int(self._load.level) if self._load.kind == "concurrency" else 0)
+        allow_open_files(int(self._load.level) if self._load.kind == "concurrency" else 0)
         self._task = self._loop.create_task(self._run())
         threading.Thread(target=self._serve, name="replay", daemon=True).start()
         return self
@@ -208,22 +208,22 @@ class Replay:
             finally:
                 await response.aclose()
         except openai.APIStatusError as error:
-            return _fault_of(error.status_code), f"HTTP {error.status_code}: {error_text(error.body)}"
+            return fault_of(error.status_code), f"HTTP {error.status_code}: {error_text(error.body)}"
         except Exception as error:
             # Transports raise many kinds of error for a connection that breaks.
             cause = error.__cause__ or error
             return "dropped", f"the connection failed ({type(cause).__name__})"
         if problem := stream.why_broken():
-            return _fault_of(stream.status or 500), problem
+            return fault_of(stream.status or 500), problem
         problem = stream.why_short(call.body["max_tokens"] if call.exact else None)
         return ("short", problem) if problem else None
 
 
-def _fault_of(status: int) -> Fault:
+def fault_of(status: int) -> Fault:
     return "dropped" if status >= 500 or status in (408, 429) else "refused"
 
 
-def _allow_open_files(streams: int) -> None:
+def allow_open_files(streams: int) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     if 0 <= hard < streams + 64:

@@ -1,6 +1,7 @@
 """Watches the whole engine during a pass: what it used, and whether it still makes progress."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import median
@@ -76,21 +77,25 @@ class EngineWatch:
         first, last = self._first, self._endpoint.counters()
         if not first or not (seen := [*self._seen, last] if last else self._seen):
             return None
-        last = seen[-1]
-        queries = last.cache_queries - first.cache_queries
-        shares = [each.kv_use / each.running for each in seen[len(seen) // 2 :] if each.running]
-        drafts = last.drafts - first.drafts
-        accepted = [now - before for now, before in zip_longest(last.accepted, first.accepted, fillvalue=0)]
-        steps = last.output_tokens - first.output_tokens - sum(accepted)
-        return EngineUse(
-            peak_kv_use=max(each.kv_use for each in seen),
-            peak_running=int(max(each.running for each in seen)),
-            peak_waiting=int(max(each.waiting for each in seen)),
-            preemptions=int(last.preemptions - first.preemptions),
-            cache_hit_rate=(last.cache_hits - first.cache_hits) / queries if queries else None,
-            prompt_tokens=int(last.prompt_tokens - first.prompt_tokens),
-            output_tokens=int(last.output_tokens - first.output_tokens),
-            request_kv_use=median(shares) if shares else None,
-            acceptance=tuple(each / drafts for each in accepted) if drafts else (),
-            drafted_share=drafts / max(steps, drafts, 1),
-        )
+        return engine_use(first, seen)
+
+
+def engine_use(first: Counters, seen: Sequence[Counters]) -> EngineUse:
+    last = seen[-1]
+    queries = last.cache_queries - first.cache_queries
+    shares = [each.kv_use / each.running for each in seen[len(seen) // 2 :] if each.running]
+    drafts = last.drafts - first.drafts
+    accepted = [now - before for now, before in zip_longest(last.accepted, first.accepted, fillvalue=0)]
+    steps = last.output_tokens - first.output_tokens - sum(accepted)
+    return EngineUse(
+        peak_kv_use=max(each.kv_use for each in seen),
+        peak_running=int(max(each.running for each in seen)),
+        peak_waiting=int(max(each.waiting for each in seen)),
+        preemptions=int(last.preemptions - first.preemptions),
+        cache_hit_rate=(last.cache_hits - first.cache_hits) / queries if queries else None,
+        prompt_tokens=int(last.prompt_tokens - first.prompt_tokens),
+        output_tokens=int(last.output_tokens - first.output_tokens),
+        request_kv_use=median(shares) if shares else None,
+        acceptance=tuple(each / drafts for each in accepted) if drafts else (),
+        drafted_share=drafts / max(steps, drafts, 1),
+    )

@@ -6,7 +6,7 @@ from autotune.core.measurement import Measurement
 from autotune.core.study import Study
 
 _STARTING, _NEVER_READY, _REST = "starting the engine", "launches that never got ready", "warming up and stopping"
-_TRIALS, _NO_RESULT = "trials", "measurements without a result"
+_TRIALS, _JOB, _NO_RESULT = "trials", "the rest of the job", "measurements without a result"
 _CHECKS = {"round": "confirmation rounds", "burst": "bursts", "headroom": "long replays", "answers": "the quality gate"}
 
 
@@ -26,7 +26,8 @@ def engine_time(study: Study) -> dict[str, float]:
             spent[use] += min(seconds, left)
             left -= min(seconds, left)
         was_cut_off = any(each.failure and not each.observed for each in served[launch.number])
-        spent[_NEVER_READY if not got_ready else _NO_RESULT if was_cut_off else _REST] += left
+        rest = _JOB if study.spec.job and launch.purpose == "search" else _NO_RESULT if was_cut_off else _REST
+        spent[rest if got_ready else _NEVER_READY] += left
     return {use: seconds for use, seconds in sorted(spent.items(), key=lambda item: -item[1]) if seconds > 0}
 
 

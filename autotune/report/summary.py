@@ -50,6 +50,7 @@ def summary(study: Study, store: Store) -> Json:
             "requests": spec.workload.requests,
             "sessions": spec.workload.sessions,
         },
+        "job": spec.job and {"out": spec.job.out, "url": spec.job.url, **asdict(spec.job.tally)},
         "load_kind": spec.load_kind,
         "goal": spec.objective.goal,
         "latency": str(spec.objective.latency),

@@ -61,11 +61,11 @@ def trials_csv(study: Study) -> str:
             portable(study, trial).command.shell(),
             *["; ".join(facts["projected"])] * has_windows,
         ]
-        writer.writerow(map(_cell, cells))
+        writer.writerow(map(as_text, cells))
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
+def as_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     # A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.

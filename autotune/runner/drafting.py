@@ -28,7 +28,12 @@ def without_idle_lookups(worker: Worker, spec: Spec, calls: Calls, in_flight: in
     work = calls.work
     long_ones = [replace(each, scored=False) for each in exam(calls) if each.part == "long answers"]
     replies = worker.call(Launch.answers, long_ones, min(in_flight, len(long_ones)))
-    if (share := fmean(reply.quoted for reply in replies)) >= _QUOTING:
+    return without_unquoted_lookups(spec, work, fmean(reply.quoted for reply in replies))
+
+
+def without_unquoted_lookups(spec: Spec, work: Work, share: float) -> Work:
+    """`share` is that of the answers' words which are in their prompts."""
+    if share >= _QUOTING or not lookups(spec, work):
         return work
     parameters = work.parameters | {
         SPECULATION: tuple(each for each in work.parameters[SPECULATION] if each not in lookups(spec, work))

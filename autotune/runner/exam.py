@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.replay.answers import Part, Question, text_of
+from autotune.replay.answers import Part, Question, text_in
 from autotune.replay.calls import Call, is_structured
 from autotune.replay.drift import BEGINNING
 from autotune.runner.calls import Calls
@@ -60,8 +60,8 @@ def _joined(calls: Sequence[Call], room: float) -> Call:
             break
         parts.append(call)
         most += call.slot.prompt_tokens + 1
-        least += max(1, len(text_of(call).split()), call.slot.prompt_tokens - _TEMPLATE_TOKENS)
-    slot, text = replace(first.slot, prompt_tokens=most), "\n\n".join(map(text_of, [*parts, first]))
+        least += max(1, len(text_in(call.body).split()), call.slot.prompt_tokens - _TEMPLATE_TOKENS)
+    slot, text = replace(first.slot, prompt_tokens=most), "\n\n".join(text_in(each.body) for each in (*parts, first))
     if _has_ids(first):
         return Call(slot, {"prompt": [token for call in (*parts, first) for token in call.body["prompt"]]}, exact=False)
     body = {"messages": [{"role": "user", "content": text}]} if "messages" in first.body else {"prompt": text}

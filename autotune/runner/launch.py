@@ -211,7 +211,7 @@ class Launch:
             if self._live.order(limits):
                 probe = {"model": self.endpoint.model, "prompt": "Hi", "max_tokens": 1}
                 self.endpoint.fetch("/v1/completions", probe, timeout=self._order.stall_timeout)
-                self._require_life()
+                self.require_life()
                 self._live.verify()
 
     def score(self, check: Sequence[str]) -> float:
@@ -219,7 +219,7 @@ class Launch:
         try:
             return run_check(check, self.endpoint, self._check)
         except NoAnswer:
-            self._require_health()
+            self.require_health()
             raise
 
     def answers(self, questions: Sequence[Question], in_flight: int) -> list[Reply]:
@@ -239,7 +239,7 @@ class Launch:
         try:
             return ask(self.endpoint, questions, in_flight, tick)
         except NoAnswer:
-            self._require_health()
+            self.require_health()
             raise
 
     def measure(
@@ -284,9 +284,9 @@ class Launch:
         done = replace(done, timings=tuple(timings))
         outcome = conclude(done, replay.faults, calls, load, stopped)
         if replay.faults:
-            self._require_health()
+            self.require_health()
         # A trip just as the last answer arrives still condemns the pass.
-        self._require_life()
+        self.require_life()
         if self._live:
             self._live.verify()
         self._mark = first_line
@@ -302,10 +302,10 @@ class Launch:
         return result, done
 
     def _check(self, done: int = 0, total: int = 0) -> None:
-        self._require_life()
+        self.require_life()
         self._tick(done, total)
 
-    def _require_life(self, patience: float = 0) -> None:
+    def require_life(self, patience: float = 0) -> None:
         if not (ending := self._guarded.wait(patience)):
             return
         if ending.cause == "tripped":
@@ -315,11 +315,11 @@ class Launch:
         self._log.finish()
         self._blame_log(ending.status)
 
-    def _require_health(self) -> None:
+    def require_health(self) -> None:
         """Requests fail a moment before it is known that the guard tripped or the engine died."""
-        self._require_life(0.3)
+        self.require_life(0.3)
         if self.endpoint.fetch("/health")[0] != 200:
-            self._require_life(8)
+            self.require_life(8)
             self._blame_log(None)
         if explain(self._log.text(self._mark), self._command, None).out_of_memory:
             self._blame_log(None)
@@ -339,7 +339,7 @@ class Launch:
         self._abort(f"The engine stalled: no progress for {format_duration(self._order.stall_timeout)}.")
 
     def _abort(self, reason: str) -> NoReturn:
-        self._require_life()
+        self.require_life()
         if explain(self._log.text(self._mark), self._command, None).out_of_memory:
             self._blame_log(None)
         self._raise(Failure("failed", "stall", reason))

@@ -39,7 +39,7 @@ def answer_lengths(calls: Sequence[Call], timings: Sequence[Timing], bounds: Seq
         np.array(values, float) for values in ([each[1].answer_tokens for each in begun], [each[2] for each in begun])
     )
     unfinished = np.array([not has_ended(call, each) for call, each, _ in begun], bool)
-    lengths = np.where(unfinished, _continued(seen, unfinished), seen) if (unfinished & (seen < most)).any() else seen
+    lengths = np.where(unfinished, continued(seen, unfinished), seen) if (unfinished & (seen < most)).any() else seen
     return {each[0].slot.index: round(size) for each, size in zip(begun, np.minimum(lengths, most), strict=True)}
 
 
@@ -48,7 +48,7 @@ def has_ended(call: Call, timing: Timing) -> bool:
     return timing.ok and timing.answer_tokens < call.body["max_tokens"]
 
 
-def _continued(seen: np.ndarray, unfinished: np.ndarray) -> np.ndarray:
+def continued(seen: np.ndarray, unfinished: np.ndarray) -> np.ndarray:
     """Evenly scattered draws from beyond each length, in the log-normal distribution that fits them all best."""
     if (~unfinished).sum() < FEWEST_ENDED:
         return np.full(len(seen), 2 * seen.max())

@@ -9,8 +9,7 @@ from autotune.core.measurement import Attempt
 from autotune.core.outcome import Result
 from autotune.core.spec import Spec
 from autotune.core.work import Pace, Work
-from autotune.engine.kv_cache import CacheNeed, KvCache
-from autotune.engine.live import TOKENS, USUAL_LIMITS
+from autotune.engine.kv_cache import CacheNeed
 from autotune.engine.logs import Facts, restart_s
 from autotune.engine.rules import speculates
 from autotune.engine.shape import ModelShape
@@ -22,7 +21,7 @@ from autotune.replay.window import SHORTEST, Window
 from autotune.runner.calls import WARM_UP_TOKENS, ignores_salt, must_complete, one_of_each_kind, served_by, shortened
 from autotune.runner.probes import WORTH_PROBING_S, is_same_pace, probe, probed_need, refined
 from autotune.runner.sample import PILOT_REQUESTS, Sample
-from autotune.runner.sizing import SAMPLE, SPEEDS, Sizing, pace_of, probed_sequences
+from autotune.runner.sizing import SAMPLE, SPEEDS, Sizing, cache_need, pace_of, probed_sequences
 from autotune.runner.windows import as_window
 from autotune.runner.workers.local import Worker
 from autotune.units import count
@@ -82,7 +81,9 @@ class Pilot:
             self._doing("Sampling the lengths of answers")
             sample.sample_answers(first, in_flight)
 
-        sizing, need = Sizing(pace, Lengths.of(sample.settled(first)), launch_s, spec.budget_s), self._need(kv_tokens)
+        sizing = Sizing(pace, Lengths.of(sample.settled(first)), launch_s, spec.budget_s)
+        need = cache_need(self._shape, spec.baseline, sample.sampling.context, self._worker.status.limits)
+        need = need or probed_need(self.probes or self._borrowed, kv_tokens)
         sample.find_rush(sizing)
         kv_sequences = self._kv_sequences(sizing.lengths, need, kv_tokens)
         # Requests that share their prompts take less room than this, so the loads go well past it.
@@ -169,7 +170,7 @@ class Pilot:
         context = lengths.running_prompt + lengths.running_age
         # Smaller weights, or a cache in 8 bits, make room for more.
         room = 2 if self._spec.allow_lossy or self._spec.checkpoints else 1
-        return kv_tokens and room * kv_tokens / (need.token * context + need.fixed(context))
+        return kv_tokens and room * kv_tokens / need.of(context)
 
     def _trials(
         self, sizing: Sizing, most: float, available: int, allows_windows: bool
@@ -205,12 +206,6 @@ class Pilot:
         if windows:
             slots, held_out = (with_kin(each, self._workload.kin(s.index for s in each)) for each in (slots, held_out))
         return slots, held_out
-
-    def _need(self, kv_tokens: int | None) -> CacheNeed:
-        if not self._shape or self._shape.unknown or not (context := self._sample.sampling.context):
-            return probed_need(self.probes or self._borrowed, kv_tokens)
-        command, limits = self._spec.baseline, self._worker.status.limits or USUAL_LIMITS
-        return KvCache(self._shape, command).need(context, int(command.number(TOKENS) or limits[TOKENS]))
 
     def _as_trial(self, sample: Sequence[Slot], in_flight: int, window_s: float) -> Result | None:
         """The pilot's pass as a window with a fresh first wave, if it kept its load up for as long as one."""

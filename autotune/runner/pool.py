@@ -14,7 +14,8 @@ from autotune.core.launch import LaunchRecord
 from autotune.core.measurement import Measurement
 from autotune.core.study import Activity, Entry
 from autotune.errors import AutotuneError
-from autotune.runner.driver import Context, Driver, Line
+from autotune.runner.driver import Driver
+from autotune.runner.launcher import Context, Line
 from autotune.runner.workers.local import Worker
 
 Show = Callable[[str, int, int, str], None]

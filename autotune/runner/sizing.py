@@ -8,8 +8,11 @@ from autotune.core.measurement import Attempt
 from autotune.core.spec import Spec
 from autotune.core.traffic import Traffic
 from autotune.core.work import Pace, Work
-from autotune.engine.live import SEQS, USUAL_LIMITS
+from autotune.engine.command import ServeCommand
+from autotune.engine.kv_cache import CacheNeed, KvCache
+from autotune.engine.live import SEQS, TOKENS, USUAL_LIMITS, BatchLimits
 from autotune.engine.memory import KV_BYTES
+from autotune.engine.shape import ModelShape
 from autotune.replay.load import LoadKind, tidy
 from autotune.replay.metrics import Timing
 from autotune.replay.wave import Lengths
@@ -39,6 +42,15 @@ def pace_of(lone: Timing) -> Pace:
     return Pace(step, max(first - step, first / 10) / max(lone.prompt_tokens, 1))
 
 
+def cache_need(
+    shape: ModelShape | None, command: ServeCommand, context: int | None, limits: BatchLimits | None
+) -> CacheNeed | None:
+    """None if the model's layers are not known."""
+    if not shape or shape.unknown or not context:
+        return None
+    return KvCache(shape, command).need(context, int(command.number(TOKENS) or (limits or USUAL_LIMITS)[TOKENS]))
+
+
 def higher_loads(top: float, most: float, windows: bool) -> list[int]:
     """The rungs of windows or the doublings of passes, from above `top` to `most`."""
     every = (size << power for power in range(_MOST_IN_A_WINDOW.bit_length()) for size in (1, 3)[: 1 + windows])
@@ -53,7 +65,7 @@ def is_cramped(spec: Spec, work: Work) -> bool:
     if any(each.facts and each.facts.kv_tokens == work.kv_tokens for each in spec.warm_start.probed):
         return False
     context = work.means.running_prompt + work.means.running_age
-    sequences = work.kv_tokens / (work.need.token * context + work.need.fixed(context))
+    sequences = work.kv_tokens / work.need.of(context)
     listed = spec.loads if not spec.traffic.has_arrivals else ()
     return sequences < max(listed, default=min(_FEW_SEQUENCES, spec.workload.requests))
 

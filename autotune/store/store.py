@@ -128,15 +128,15 @@ class Store:
     def read_log(self, path: Path) -> str:
         return self.scrubbing().text(path.read_text("utf-8", errors="replace"))
 
-    def keep_template(self, template: str) -> None:
+    def keep_text(self, name: str, text: str) -> None:
         """The database holds no prompt text. This folder is its owner's alone."""
         with self.database.explained():
             self._make_folder()
-            write_whole(self.file("template.txt"), os.fsencode(template))
+            write_whole(self.file(f"{name}.txt"), os.fsencode(text))
 
-    def template(self) -> str | None:
+    def text(self, name: str) -> str | None:
         with contextlib.suppress(OSError):
-            return os.fsdecode(self.file("template.txt").read_bytes())
+            return os.fsdecode(self.file(f"{name}.txt").read_bytes())
         return None
 
     def scrubbing(self) -> Scrubbing:

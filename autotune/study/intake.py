@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.core.confirmation import DEFAULT_ROUNDS
 from autotune.core.objective import Objective, parse_drift
-from autotune.core.spec import Spec, WorkloadFacts
+from autotune.core.spec import BatchJob, Spec, WorkloadFacts
 from autotune.engine.adapters import too_many_adapters
 from autotune.engine.command import ServeCommand, is_variable, to_number
 from autotune.engine.installation import Installation
@@ -43,6 +43,7 @@ from autotune.study.options import Options, complete, reading
 from autotune.study.placement import Placement, RayPlacement
 from autotune.units import count, parse_duration
 from autotune.workload import ReadOptions, Workload, read_workload
+from autotune.workload.wording import texts_of, with_texts
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,31 @@ class Intake:
 
 def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
     """The quick checks come first, so that a typo does not wait for the engine to be asked."""
+    options, path, study_file = completed(options, listener)
+    workload, placement = read_workload(path, reading(options)), (RayPlacement if options.ray else Placement)
+    return take_in_workload(options, study_file, workload, placement(options, listener), listener, stack)
+
+
+def completed(options: Options, listener: Listener) -> tuple[Options, Path, Path | None]:
+    """With the workload, and the study file if the command is that file's."""
     own_command = bool(options.command or options.model)
     options, study_file = complete(options)
     if study_file:
         listener.note(f"Reading {study_file}.")
     if not options.workload:
         raise InputError("No workload is given.", "Name a file of requests with --workload FILE.")
-    workload = read_workload(Path(options.workload), reading(options))
+    return options, Path(options.workload), None if own_command else study_file
+
+
+def take_in_workload(
+    options: Options,
+    study_file: Path | None,
+    workload: Workload,
+    placement: Placement,
+    listener: Listener,
+    stack: contextlib.ExitStack,
+    job: BatchJob | None = None,
+) -> Intake:
     kind, loads = choose_loads(options.concurrency, options.speed, options.rate, workload.timed)
     objective = Objective("latency" if kind == "speed" else "throughput")
     objective = objective.changed(options.goal, options.latency, options.slo).priced(options.target_rate, options.price)
@@ -96,7 +115,7 @@ def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitSt
     budget_s = None if options.budget is None else parse_duration(str(options.budget), "--budget")
     stall_s = parse_duration(str(options.stall_timeout), "--stall-timeout")
     start_s = parse_duration(str(options.start_timeout), "--start-timeout")
-    given = read_given(options, None if own_command else study_file, workload.model)
+    given = read_given(options, study_file, workload.model)
     secrets = complete_secrets(given.command, given.secrets)
 
     space, presets = parse_space(options.tune or (), None), parse_presets(options.preset)
@@ -108,7 +127,6 @@ def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitSt
     if fakes_acceptance(given.command):
         raise InputError("The command fakes the acceptance of drafts.", "Remove `rejection_sample_method`.")
 
-    placement = (RayPlacement if options.ray else Placement)(options, listener)
     stack.callback(placement.close)
     placement.take(given.command, secrets, _most_gpus(given.command, space))
     found = placement.found
@@ -126,7 +144,7 @@ def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitSt
     spec = Spec(
         given=given.written,
         model_size=found.model_size,
-        workload=facts_of(workload, reading(options), options.output_tokens),
+        workload=facts_of(workload, workload.options, options.output_tokens),
         engine_version=installation.version,
         hardware=machine.hardware,
         load_kind=kind,
@@ -145,6 +163,7 @@ def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitSt
         seed=options.seed or 0,
         fingerprints=fingerprints(secrets),
         baseline=command,
+        job=job,
         folder=str(Path.cwd()),
         unified=machine.unified,
         objective=objective,
@@ -173,7 +192,7 @@ def facts_of(workload: Workload, read_with: ReadOptions, output_tokens: int | No
         workload.synthetic,
         output_tokens or max(0, int(workload.output_tokens.max())),
         workload.session_count if workload.has_sessions else None,
-        replace(read_with, template="") if read_with.template else read_with,
+        with_texts(read_with, dict.fromkeys(texts_of(read_with), "")),
         workload.models,
         workload.largest_bound,
         workload.all_bounded,
@@ -242,14 +261,14 @@ def _name(database: Database, spec: Spec, wanted: str | None, listener: Listener
     for name in reversed(stored):
         if not spec.differences(stored[name]):
             return name
-    parts = Path(spec.given.model).name, Path(spec.workload.path).name.partition(".")[0]
+    parts = Path(spec.given.model).name, Path(spec.job.out if spec.job else spec.workload.path).name.partition(".")[0]
     name = stem = re.sub(r"[^\w.-]+", "-", "-".join(parts))[:150]
     taken = [name for name in stored if re.fullmatch(rf"{re.escape(stem)}(-\d+)?", name)]
     suffix = 1
     while name in stored:
         suffix += 1
         name = f"{stem}-{suffix}"
-    if taken:
+    if taken and not spec.job:
         changed = spec.differences(stored[taken[-1]])
         listener.note(f"Since the study {taken[-1]}, {' and '.join(changed)} changed, so this is a new one: {name}.")
     return name

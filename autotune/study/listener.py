@@ -33,6 +33,9 @@ class Listener:
     def activity(self, text: str, done: int = 0, total: int = 0, worker: str = "") -> None:
         """Called many times a second, from any thread, while a worker waits. With no text, the worker is idle."""
 
+    def status(self, text: str) -> None:
+        """How far a job has come. Called about once a second."""
+
     def opened(self, study: Study, opening: Opening) -> None:
         pass
 

@@ -20,10 +20,11 @@ from autotune.replay.load import Levels
 from autotune.replay.watch import DEFAULT_STALL_S
 from autotune.units import parse_duration
 from autotune.workload import ReadOptions
+from autotune.workload.wording import extra_body_of, template_of
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 STUDY_FILE = "autotune.toml"
-_MAY_BE_SECRET = ("command", "model", "env", "db", "tune", "quality_check", "ray")
+_MAY_BE_SECRET = ("command", "model", "env", "db", "tune", "quality_check", "ray", "extra_body")
 _DURATIONS = ("budget", "stall_timeout", "start_timeout")
 
 
@@ -42,6 +43,9 @@ class Options:
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
 
     template: str | None = None
+    template_file: Path | str | None = None
+    system: str | None = None
+    extra_body: Mapping[str, Any] | Path | str | None = None
     encoding: str | None = None
     time_unit: str | None = None
     format: str | None = None
@@ -99,7 +103,16 @@ _TYPES = {field.name: field.type for field in fields(Options)}
 
 def reading(options: Options) -> ReadOptions:
     roles = (options.field,) if isinstance(options.field, str) else tuple(options.field or ())
-    return ReadOptions(options.template, options.encoding, options.time_unit, options.format, roles, options.sessions)
+    return ReadOptions(
+        template=template_of(options.template, options.template_file),
+        system=options.system or None,
+        extra_body=extra_body_of(options.extra_body),
+        encoding=options.encoding,
+        time_unit=options.time_unit,
+        format=options.format,
+        fields=roles,
+        sessions=options.sessions,
+    )
 
 
 def complete(options: Options) -> tuple[Options, Path | None]:
@@ -112,7 +125,7 @@ def complete(options: Options) -> tuple[Options, Path | None]:
         places = [Path(), *([Path(options.workload).parent] if options.workload else [])]
         path = next((place / STUDY_FILE for place in places if (place / STUDY_FILE).is_file()), None)
     stored, given = _read_study_file(path) if path else Options(), _given(options)
-    for rivals in (("command", "model"), ("concurrency", "speed", "rate", "own_load")):
+    for rivals in (("command", "model"), ("template", "template_file"), ("concurrency", "speed", "rate", "own_load")):
         if any(key in given for key in rivals):
             given = dict.fromkeys(rivals) | given
     return replace(_DEFAULTS, **(_given(stored) | given)), path
@@ -158,9 +171,10 @@ def _read_study_file(path: Path) -> Options:
         near = difflib.get_close_matches(key, known, n=1)
         remedy = f"Did you mean `{near[0].replace('_', '-')}`?" if near else "See `autotune study --help`."
         raise InputError(f"{where(key)} is not an option.", remedy)
-    for key in ("workload", "db", "vllm"):
-        if isinstance(value := content.get(key), str) and "://" not in value and (key != "vllm" or "/" in value):
-            content[key] = path.parent / Path(value).expanduser()
+    for key in ("workload", "db", "vllm", "template_file", "extra_body"):
+        is_path = isinstance(value := content.get(key), str) and "://" not in value and not value.startswith("{")
+        if is_path and (key != "vllm" or "/" in content[key]):
+            content[key] = path.parent / Path(content[key]).expanduser()
     stored = _validated(content, where)
     return replace(stored, checkpoint=_beside(path, stored.checkpoint), drafter=_beside(path, stored.drafter))
 

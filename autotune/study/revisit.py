@@ -23,6 +23,7 @@ from autotune.study.placement import Placement, RayPlacement
 from autotune.verdict.front import nearest_miss
 from autotune.verdict.standing import contenders
 from autotune.workload import ReadOptions, Workload, read_workload
+from autotune.workload.wording import texts_of, with_texts
 
 
 def take_in_confirmation(options: Options, listener: Listener, stack: contextlib.ExitStack) -> Intake:
@@ -81,20 +82,25 @@ def _require_candidate(study: Study) -> None:
 
 def stored_study(options: Options) -> tuple[Store, Study]:
     store = find_study(open_database(options.db or DEFAULT_DB, create=True), options.name)
-    return store, store.load()
+    if url := (study := store.load()).spec.url:
+        raise InputError(
+            f"The job {study.name} ran on {url}, whose command autotune does not know.",
+            "Give that command to `autotune study`.",
+        )
+    return store, study
 
 
 def stored_workload(store: Store, spec: Spec, options: Options) -> tuple[Workload, ReadOptions]:
-    """The study's file, read as it was. Any option for reading but the template takes the place of all."""
+    """The study's file, read as it was. Any option for reading but the prompt's texts takes the place of all."""
     path = Path(options.workload).absolute() if options.workload else _folder(spec) / spec.workload.path
     if not options.workload and not path.exists():
         raise InputError(f"The study's workload {path} is gone.", "Name it with --workload FILE.")
     read_with, stored = reading(options), spec.workload.reading
-    if stored and read_with == ReadOptions(template=options.template):
-        template = options.template or (store.template() if stored.template is not None else None)
-        if stored.template is not None and not template:
-            raise InputError("The study's template was not kept here.", "Give it again with --template.")
-        read_with = replace(stored, template=template)
+    if stored and with_texts(read_with, {}) == ReadOptions():
+        texts = {name: store.text(name) or "" for name in texts_of(stored)} | texts_of(read_with)
+        if lost := next((name.replace("_", "-") for name, text in texts.items() if not text), None):
+            raise InputError(f"The study's {lost} was not kept here.", f"Give it again with --{lost}.")
+        read_with = with_texts(stored, texts)
     return read_workload(path, read_with), read_with
 
 

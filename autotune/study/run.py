@@ -21,20 +21,20 @@ from autotune.errors import AutotuneError, InputError
 from autotune.guard.guarded import boot_id, end_leftovers
 from autotune.planner.planner import Planner
 from autotune.planner.site import Site
-from autotune.runner.driver import Context
 from autotune.runner.launch import farewells
-from autotune.runner.pool import Pool
+from autotune.runner.launcher import Context
 from autotune.runner.surroundings import other_studies
 from autotune.study.baseline import make_safe, require_own_share
 from autotune.study.intake import Intake, take_in_study
 from autotune.study.listener import Listener, Opening
-from autotune.study.loop import tune
+from autotune.study.loop import Loop, Setting, Tuning
 from autotune.study.options import Options
 from autotune.study.resuming import closing_entries, resumed_spec, with_terms_of
 from autotune.study.warm_start import earlier_studies, warm_start_from
 from autotune.study.widening import foreseen, widened
 from autotune.units import count
 from autotune.verdict.judge import judge
+from autotune.workload.wording import texts_of
 
 TakeIn = Callable[[Options, Listener, contextlib.ExitStack], Intake]
 """It leaves on the stack what must be held during the run."""
@@ -68,8 +68,9 @@ class Run:
         self._accountant = accountant = intake.accountant()
         require_own_share(settled.baseline, accountant)
         self._study = study = self._resumed(settled) if before else self._created(settled)
-        if (template := intake.options.template) and not may_hold_secret(template):
-            self.store.keep_template(template)
+        for name, text in texts_of(intake.workload.options).items():
+            if not may_hold_secret(text):
+                self.store.keep_text(name, text)
         site = Site(
             accountant=accountant,
             flags=intake.found.installation.flags,
@@ -81,7 +82,10 @@ class Run:
         self._planner = Planner(site)
         names = [worker.name for worker in intake.placement.workers if worker.name]
         listener.opened(study, Opening(self.store, self._planner, names, *foreseen(study.spec, site, intake.workload)))
-        if study.work is None and study.spec.chooses_parameters and not (study.spec.checkpoints or study.spec.recheck):
+        is_default = study.spec.chooses_parameters and not (
+            study.spec.checkpoints or study.spec.recheck or study.spec.job
+        )
+        if study.work is None and is_default:
             token = hub_token(study.spec.baseline, self._secrets)
             if suggestion := suggest_copies(study.spec.baseline, accountant.shape, token):
                 listener.note(suggestion)
@@ -93,7 +97,7 @@ class Run:
                 "each other down, and each budgets the same memory. Trials that share the machine are marked."
             )
 
-    def go(self) -> Study:
+    def go(self, loop_of: Callable[[Setting], Loop] = Tuning) -> Study:
         """Returns the study as stored. Whatever ends it, no engine is left and no finished trial is lost."""
         study, placement, workload = self._study, self._intake.placement, self._intake.workload
         context = Context(
@@ -108,10 +112,14 @@ class Run:
             quality_check=self._intake.quality_check,
             launch_numbers=itertools.count(len(study.launches)),
         )
-        pool = Pool(placement.workers, context, placement.substitute, self._listener.activity)
+        loop = loop_of(
+            Setting(
+                study, self._planner, context, placement.workers, placement.substitute, self._listener, self._append
+            )
+        )
         ending: Ending = "interrupted"
         try:
-            study = tune(study, self._planner, pool, self._append)
+            study = loop.run()
         except Exception:
             ending = "error"
             raise
@@ -120,7 +128,7 @@ class Run:
                 # An interruption may have come between a write and its echo in memory.
                 study = self.store.load()
                 ended = [replace(study.spec, ending=ending)] if study.spec.ending == "open" else []
-                study = self._close(self.store.append(study, [Activity(None), *ended]), pool)
+                study = self._close(self.store.append(study, [Activity(None), *ended]), loop)
                 self._listener.closed(self._undone(study))
             placement.give_back(placement.workers)
         self._listener.ended(study)
@@ -158,7 +166,7 @@ class Run:
         resumed = (
             "the check" if study.spec.recheck else f"the study {study.name} after {count(study.trials_used, 'trial')}"
         )
-        self._listener.note(f"Resuming {resumed}.")
+        self._listener.note("Resuming the job." if study.spec.job else f"Resuming {resumed}.")
         study = self._close(study)
         spec = resumed_spec(study, intake.spec, bool(intake.options.retry), intake.options.hints is not False)
         baseline = replace(settled.baseline, executable=spec.baseline.executable)
@@ -168,10 +176,10 @@ class Run:
     def _flags(self) -> Catalogue:
         return self._intake.found.installation.flags
 
-    def _close(self, study: Study, pool: Pool | None = None) -> Study:
-        """Closes the launches that this run's pool has left open, or else those of a run that was killed."""
-        # The stored record says what each owes. The pool knows best for how long it ran.
-        for last in pool.unfinished() if pool else ():
+    def _close(self, study: Study, loop: Loop | None = None) -> Study:
+        """Closes the launches that this run's loop has left open, or else those of a run that was killed."""
+        # The stored record says what each owes. The loop knows best for how long it ran.
+        for last in loop.unfinished() if loop else ():
             if last.number < len(study.launches) and not (stored := study.launches[last.number]).ended:
                 study = study.with_entries([replace(last, attempt=stored.attempt)])
         for launch in (each for each in study.launches if not each.ended):
@@ -182,7 +190,7 @@ class Run:
             socket.gethostname(): boot_id(),
             **{each.host: each.boot_id for each in self._intake.placement.workers},
         }
-        reason = "The run was interrupted." if pool else "autotune was killed during this trial."
+        reason = "The run was interrupted." if loop else "autotune was killed during this trial."
         return self._append(study, closing_entries(study, reason, boot_ids))
 
     def _append(self, study: Study, entries: Sequence[Entry]) -> Study:

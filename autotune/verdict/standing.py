@@ -77,8 +77,8 @@ def untried(study: Study) -> int | None:
 
 
 def has_answer(study: Study) -> bool:
-    """Whether any alternative to the baseline was measured, or none can be."""
-    return any(not trial.baseline for trial in compared(study)) or untried(study) == 0
+    """Whether any alternative to the baseline was measured, or none can be. A job tries only what pays."""
+    return bool(study.spec.job) or any(not trial.baseline for trial in compared(study)) or untried(study) == 0
 
 
 def compared(study: Study) -> list[Measurement]:

@@ -15,8 +15,8 @@ from autotune.workload.request import ReadOptions
 from autotune.workload.row import Broken, Draft, Format, NoRequest, Row, describe, listing, quote
 from autotune.workload.sessions import conversation
 from autotune.workload.sessions.marks import FINE_BLOCK_TOKENS, block_ids, message_marks
-from autotune.workload.template import Template
 from autotune.workload.times import IGNORE
+from autotune.workload.wording import Wording
 
 _CALLS = (recording.FORMAT, batch.FORMAT, litellm.FORMAT)
 """Formats that hold a call's settings apart from their own fields."""
@@ -33,9 +33,10 @@ class Parser:
         self.wants_sessions = True if options.sessions is None and "session" in self._given else options.sessions
         self.unseen = dict(self._given)
         """The sources that --field names and no row has had yet."""
-        self._template = None if options.template is None else Template(options.template)
+        self._wording, self._with_failed = Wording(options), options.with_failed
+        self._template = self._wording.template
         has_escapes = self._template and self._template.text != options.template
-        self._as_typed = Template(options.template or "", as_typed=True) if has_escapes else None
+        self._as_typed = Wording(options, as_typed=True) if has_escapes else None
         """The digest takes the template as it was typed, which is how stored studies know their workload."""
         in_template = self._template.names if self._template else []
         self._named = (*in_template, *(source.path for source in self._given.values()))
@@ -67,23 +68,23 @@ class Parser:
 
     def parse(self, raw: Raw, ordinal: int = 0) -> list[Parsed]:
         """The requests of the row at this place in the file. Only a session or a conversation has several."""
-        row = _row(raw, in_recording=self._last is recording.FORMAT)
+        row = row_of(raw, in_recording=self._last is recording.FORMAT)
         is_recorded = row.has("recorded_at")
         row = row if is_recorded else providers.convert(row, self._named, is_mapped=self._is_mapped)
         if self.unseen:
             self.unseen = {r: s for r, s in self.unseen.items() if paths.look_up(row, s.path) is paths.MISSING}
         shape = paths.shape(row.fields)
-        doubts = () if is_recorded else failures.require_success(row, shape, self._given, self._named)
+        is_judged = not is_recorded and (not self._with_failed or "status" in self._given)
+        doubts = failures.require_success(row, shape, self._given, self._named) if is_judged else ()
         format, sources, found = self._read(row, shape)
         if isinstance(found, list):
-            if self._template:
-                found[0] = self._template.applied(found[0], row)
+            found[0] = self._wording.applied(found[0], row)
             return [parsed(format, draft, ordinal) for draft in found]
         found.notices += doubts
         filling.fill(found, row, sources)
         unsure = [] if format in _CALLS else settings.add(found, row, self._named, numbered=self.numbered)
         counts = None if format in _BARE else usage.apply(found, row, shape, sources, links=bool(self.wants_sessions))
-        turns = self._turns(format, self._template.applied(found, row) if self._template else found, ordinal)
+        turns = self._turns(format, self._wording.applied(found, row), ordinal)
         if self._as_typed:
             typed = self._turns(format, self._as_typed.applied(found, row), ordinal)
             turns = [replace(turn, content=twin.content) for turn, twin in zip(turns, typed, strict=True)]
@@ -190,7 +191,7 @@ def _prepare_for_linking(draft: Draft) -> None:
         draft.notices += (_EXTENDS,)
 
 
-def _row(raw: Raw, in_recording: bool) -> Row:
+def row_of(raw: Raw, in_recording: bool = False) -> Row:
     if isinstance(raw, Broken | NoRequest):
         raise raw
     if isinstance(raw, dict):

@@ -58,6 +58,11 @@ class ReadOptions:
     """Each is ROLE=PATH."""
     sessions: bool | None = None
     """Whether turns are linked into sessions. None leaves that to the file."""
+    system: str | None = None
+    extra_body: str | None = None
+    """A JSON object of fields for every request."""
+    with_failed: bool = False
+    """Whether a log's failed calls are requests too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +71,14 @@ class Skipped:
 
     line: int
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class FileRow:
+    number: int
+    """Its place among the rows, from 1."""
+    line: int
+    fields: dict[str, Any]
+    request: Request | None
+    problem: str
+    """Why it has no request."""

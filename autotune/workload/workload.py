@@ -1,8 +1,9 @@
 """A workload that has been read: a few numbers for each request, and the way back to its content."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 from autotune.errors import InputError
 from autotune.workload import file_types, sampling
 from autotune.workload.parsed import Parsed
-from autotune.workload.parser import Parser
+from autotune.workload.parser import Parser, row_of
 from autotune.workload.prefixes import Prefixes, latest
-from autotune.workload.request import ReadOptions, Request, Skipped
+from autotune.workload.request import FileRow, ReadOptions, Request, Skipped
 from autotune.workload.row import Broken, NoRequest
 from autotune.workload.sessions import Sessions
 
@@ -145,17 +146,45 @@ class Workload:
                     with suppress(Broken, NoRequest):
                         found |= self._unchanged(parser.parse(raw, ordinal), ordinal, members)
         if len(found) < len(set(order)):
-            raise InputError(
-                f"{self.path} has changed since it was read.",
-                "Run the command again, on a copy if something else rewrites the file.",
-            )
+            raise self._changed()
         return [found[index] for index in order]
+
+    def file_rows(self) -> Iterator[FileRow]:
+        """Every row that the file had, those with no request too, read again one at a time."""
+        parser = Parser(self.options, by_turn=self._by_turn, numbered=self._numbered)
+        index = 0
+        with file_types.open_rows(self.path, self.options, parser.knows) as rows:
+            for ordinal, (line, raw) in enumerate(islice(rows.records, self.row_count)):
+                fields, request, problem = {}, None, ""
+                try:
+                    fields = row_of(raw).fields
+                    request = self._unchanged(parser.parse(fields, ordinal), ordinal, {index}).get(index)
+                except (Broken, NoRequest) as error:
+                    problem = error.cause if isinstance(error, Broken) else str(error)
+                is_expected = index < len(self) and self._ordinals[index] == ordinal
+                if bool(request) != is_expected:
+                    raise self._changed()
+                index += bool(request)
+                yield FileRow(ordinal + 1, line, fields, request, problem)
+        if index < len(self):
+            raise self._changed()
+
+    @property
+    def row_count(self) -> int:
+        """Where each row is one request, or none."""
+        return len(self) + len(self.skipped)
+
+    def _changed(self) -> InputError:
+        return InputError(
+            f"{self.path} has changed since it was read.",
+            "Run the command again, on a copy if something else rewrites the file.",
+        )
 
     def _unchanged(self, turns: list[Parsed], ordinal: int, indices: set[int]) -> dict[int, Request]:
         """Those of a row's requests that are wanted and still have their checksums."""
         requests = {}
         for index, parsed in enumerate(turns, int(np.searchsorted(self._ordinals, np.uint32(ordinal)))):
-            if index in indices and parsed.checksum == self._checksums[index]:
+            if index in indices and index < len(self) and parsed.checksum == self._checksums[index]:
                 arrival = None if self.arrivals is None else float(self.arrivals[index])
                 request = parsed.request(int(self.lines[index]), index, arrival)
                 requests[index] = self.sessions.place(request) if self.sessions else request

@@ -67,7 +67,7 @@ class Acquisition:
             else:
                 bars = mean[best] + margin * (1 + (changes - changes[best]).clip(0))
                 variance = np.diag(covariance) + covariance[best, best] - 2 * covariance[best]
-                value = _expected_improvement(mean - bars, np.sqrt(variance.clip(1e-12))) / self.belief.sensitivity
+                value = expected_improvement(mean - bars, np.sqrt(variance.clip(1e-12))) / self.belief.sensitivity
                 value = value * chance if is_feasible else (chance + _CLOSER * value) * _PLAINER**changes
             at, is_worth_it = self._choice(points, np.where(is_open, value, -1), seconds)
             is_likely = chance[at] > 0.5
@@ -116,6 +116,6 @@ class Acquisition:
         return family(trial.command) if is_live(self.space.study, self.space.site) else trial.command.key
 
 
-def _expected_improvement(lead: Floats, spread: Floats) -> Floats:
+def expected_improvement(lead: Floats, spread: Floats) -> Floats:
     z = lead / spread
     return np.asarray(lead * ndtr(z) + spread * np.exp(-(z**2) / 2) / math.sqrt(math.tau)).clip(0)

@@ -184,7 +184,7 @@ class Belief:
 
         One may have met an accident, which makes its miss negative.
         """
-        usual = _WIDTHS[0 if self._study.probed and not self._study.traffic.has_sessions else 2]
+        usual = _WIDTHS[0 if self._models.is_timed(self._study) else 2]
         # Among fewer than three, an accident cannot be told from a cliff.
         fewest, accidents = 3, np.full(len(misses), _ROUGH)
         if not self._study.feasible:

@@ -49,6 +49,10 @@ class Recommendation:
 def recommend(study: Study, number: int | None) -> Recommendation:
     """The verdict, or the trial with this number."""
     verdict, words = judge(study), explain(study)
+    if study.spec.url:
+        raise InputError(
+            f"The job ran on {study.spec.url}, whose command autotune does not know.", "`autotune show` gives its load."
+        )
     if verdict and number in (None, verdict.winner.number):
         trial, results, confirmed, caveats = (
             verdict.winner,

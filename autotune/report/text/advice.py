@@ -18,7 +18,7 @@ _FEWEST_ROUNDS = 4
 def confirm_command(study: Study) -> str | None:
     """None if there is nothing to confirm."""
     verdict = judge(study)
-    if not verdict or verdict.confirmed or verdict.answer == "no answer yet":
+    if not verdict or verdict.confirmed or verdict.answer == "no answer yet" or study.spec.url:
         return None
     return command_on(study, "confirm", *view_options(study), *_more_rounds(study, verdict))
 
@@ -46,7 +46,8 @@ def how_to_resume(study: Study, more: str = "") -> str:
     """`more` names what else the run needs, such as a larger budget."""
     options = shlex.join(view_options(study))
     needs = [each for each in (more, options and f"`{options}`") if each]
-    return f"To go on, run the same `autotune study` command{' with ' * bool(needs)}{' and '.join(needs)}."
+    command = "run" if study.spec.job else "study"
+    return f"To go on, run the same `autotune {command}` command{' with ' * bool(needs)}{' and '.join(needs)}."
 
 
 def _more_rounds(study: Study, verdict: Verdict) -> list[str]:

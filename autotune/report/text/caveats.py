@@ -195,10 +195,14 @@ def _why_unconfirmed(study: Study, verdict: Verdict) -> list[str]:
         why = "no long replay has shown a load that it sustains"
     elif verdict.confirmation:
         why = "the burst, which tests its memory, has not been run under this floor"
+    elif study.spec.job:
+        why = "a job's trials are stretches with different rows, so no gain is claimed"
     else:
         why = "the best of many noisy trials flatters itself, so no gain is claimed"
     if command := confirm_command(study):
         return [f"Unconfirmed: {why}. To confirm it, run: {command}"]
+    if study.spec.url:
+        return [f"Unconfirmed: {why}."]
     return [f"Unconfirmed: {why}. `autotune confirm` keeps the stored limits. {how_to_resume(study)}"]
 
 

@@ -55,6 +55,8 @@ def ending(study: Study, running: bool) -> Ending:
 
 
 def coverage(study: Study) -> str:
+    if study.spec.job:
+        return ""
     if (left := untried(study)) is None:
         return "The settings to search were not chosen yet."
     ran = len({trial.command.key for trial in study.counted if trial.launch is not None and not trial.baseline})
@@ -112,6 +114,8 @@ def _was_cut_off(measurement: Measurement) -> bool:
 
 
 def _during(study: Study) -> str:
+    if study.spec.job:
+        return " during the job"
     if study.work is None:
         return " before its first trial"
     is_confirming = under_way(study) or (study.launches and study.launches[-1].purpose == "confirmation")

@@ -61,7 +61,7 @@ def explain(study: Study) -> Words:
     return Words(
         headline,
         details,
-        portable(study, verdict.winner).command,
+        None if study.spec.url else portable(study, verdict.winner).command,
         client_advice(study, verdict.load, verdict.at_load),
         found,
         confirm_command(study),
@@ -108,6 +108,11 @@ def _headline(study: Study, verdict: Verdict) -> str:
         claim = f"{claim}, with throughput no more than {NEAR_BEST:.0%} lower"
     if verdict.answer == "no answer yet":
         return "No answer yet: nothing but your own command has been measured."
+    if study.spec.job and not verdict.confirmation:
+        ran = f"The job ran best with {flags or ('the server' if study.spec.url else 'your command')}"
+        return (
+            f"{ran}, at {study.load_of(winner.load)}{f': on other rows than the baseline, {claim}' if claim else ''}."
+        )
     if verdict.at_max_load:
         advice = keep if winner.baseline else f"Use {flags}" if verdict.confirmation else f"Best so far: {flags}"
         return f"{advice}: {capacity_claim(study, verdict)}."

@@ -39,7 +39,7 @@ class Linker:
             if subagents:
                 self._joins[index] = tuple(subagents)
         elif draft.marks:
-            previous = self._continued(draft.marks[:-1], start)
+            previous = self.continued(draft.marks[:-1], start)
             first = first if previous < 0 else self._first[previous]
             self._remember(draft.marks[-1], index)
         self._first.append(first)
@@ -49,7 +49,7 @@ class Linker:
         self._durations.append(math.nan if draft.duration_s is None else draft.duration_s)
         self._thinks.append(math.nan if draft.think_s is None else draft.think_s)
 
-    def _continued(self, prefixes: tuple[int, ...], start: float) -> int:
+    def continued(self, prefixes: tuple[int, ...], start: float) -> int:
         """The latest finished call with the longest of these prefixes, or -1. Each call is continued only once."""
         for mark in reversed(prefixes):
             calls = self._open.get(mark, [])

@@ -23,6 +23,7 @@ A fault is {"kind": ..., conditions, keys of that kind}. It fires when all its c
     when       {"max-num-seqs": 16 or {"min": 8, "max": 32}}, compared with the resolved flags
     in_flight  at least this many requests are in flight, the arriving one included
     after      this many requests have already arrived in this launch (to spare a warm-up)
+    text       the request's JSON has this in it
     once       this marker file is absent; firing creates it
 
 At start-up:

@@ -89,7 +89,7 @@ class Api:
             raise Refusal(500, ENGINE_DEAD)
         _check_streaming(body, chat)
         sequences = self._plans(body, chat)
-        faults = self._faults.at_request(in_flight)
+        faults = self._faults.at_request(in_flight, json.dumps(body))
         if "ignore" in faults:
             sequences = self._plans({**body, faults["ignore"]["field"]: None}, chat)
         self._disturb_engine(faults)

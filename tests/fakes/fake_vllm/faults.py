@@ -33,16 +33,17 @@ class Faults:
     def at_startup(self) -> dict[str, dict]:
         return self._fire(STARTUP_KINDS, in_flight=0)
 
-    def at_request(self, in_flight: int) -> dict[str, dict]:
-        fired = self._fire(ENGINE_KINDS | REQUEST_KINDS, in_flight)
+    def at_request(self, in_flight: int, body: str) -> dict[str, dict]:
+        fired = self._fire(ENGINE_KINDS | REQUEST_KINDS, in_flight, body)
         self._arrivals += 1
         return fired
 
-    def _fire(self, kinds: set[str], in_flight: int) -> dict[str, dict]:
+    def _fire(self, kinds: set[str], in_flight: int, body: str = "") -> dict[str, dict]:
         fired = {}
         for fault in list(self._armed):
             kind = fault["kind"]
             due = in_flight >= fault.get("in_flight", 0) and self._arrivals >= fault.get("after", 0)
+            due = due and fault.get("text", "") in body
             if kind in kinds and kind not in fired and due and _claim(fault.get("once")):
                 fired[kind] = fault
                 if kind not in REQUEST_KINDS:

@@ -13,8 +13,9 @@ from autotune.guard.budget import Accountant
 from autotune.guard.machine import described_machine
 from autotune.planner.planner import Planner
 from autotune.planner.site import Site
-from autotune.runner.driver import Context, Driver, Line
+from autotune.runner.driver import Driver
 from autotune.runner.launch import Launch
+from autotune.runner.launcher import Context, Line
 from autotune.runner.workers.local import Worker
 from autotune.study.loop import tune
 from autotune.study.recheck_terms import spec_of_check
