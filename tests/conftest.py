@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import containers
 import pytest
 import servers
 from harness import REAL_COMMAND, REAL_ENV, REAL_KEY, ROOT, Project, real_vllm, serving
@@ -69,3 +70,29 @@ def real_study(tmp_path_factory):
         *("--", *REAL_COMMAND, "--no-enable-prefix-caching", "--api-key", REAL_KEY),
     )
     return project.folder / "autotune.db"
+
+
+@pytest.fixture(scope="session")
+def _images():
+    if reason := containers.why_no_daemon():
+        pytest.skip(reason)
+    made = containers.Images()
+    yield made
+    made.remove()
+
+
+@pytest.fixture
+def images(_images):
+    """The tests' own, on the machine's Docker daemon."""
+    yield _images
+    _images.tidy()
+
+
+@pytest.fixture(scope="session")
+def _fake_engines_image(_images):
+    return _images.built()
+
+
+@pytest.fixture
+def image(_fake_engines_image, images):
+    return _fake_engines_image

@@ -1,5 +1,6 @@
 """`autotune guard`"""
 
+import shutil
 import signal
 from typing import Annotated
 
@@ -17,15 +18,16 @@ def guard(
     memory_floor: o.MemoryFloor = None,
 ) -> None:
     """Run a command under the memory watchdog. Exits with its status, or 3 if the guard stopped it."""
-    from autotune.engine.container import container_name, stoppable
-    from autotune.guard.guarded import Guarded, available_memory, new_identity, total_memory
+    from autotune.guard.clients import Clients
+    from autotune.guard.guarded import Guarded, available_memory, mark_of, new_identity, total_memory
     from autotune.guard.machine import choose_floor
     from autotune.units import format_size
 
     floor = choose_floor(memory_floor, total_memory(), available_memory())
     identity = new_identity()
-    command, farewells = stoppable(command, container_name(identity))
-    guarded = Guarded(command, floor=floor, identity=identity, farewells=farewells)
+    clients = Clients.of(identity, mark_of(identity))
+    argv, env, farewells = clients.installed(command)
+    guarded = Guarded(argv, floor=floor, env=env, identity=identity, farewells=farewells)
     for number in _PASSED_ON:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: guarded.signal(received))
@@ -37,6 +39,9 @@ def guard(
                 pass
     except OSError as error:
         raise InputError(f"Cannot run {command[0]}: {error.strerror}.", "Check the command after `--`.") from None
+    finally:
+        # The watchdog does that too, unless the command never started.
+        shutil.rmtree(clients.folder, ignore_errors=True)
     if ending.cause in ("tripped", "lost"):
         say(f"autotune guard stopped the command. {ending.reason}", "bold red", to=err)
         raise Exit(3)

@@ -51,6 +51,18 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class ComposeService:
+    """What a Compose service has beside its `docker run`, for an export."""
+
+    name: str
+    keys: str = "{}"
+    networks: str = "{}"
+    """Both are JSON. The second declares the networks that the first names."""
+    left_out: tuple[str, ...] = ()
+    """The keys that are not kept."""
+
+
+@dataclass(frozen=True)
 class Container:
     """The `docker run` or `podman run` around a serve command, without its variables."""
 
@@ -61,6 +73,8 @@ class Container:
     image_id: str = ""
     python_path: str = ""
     """The image's own PYTHONPATH."""
+    image_user: str = ""
+    service: ComposeService | None = field(default=None, compare=False)
 
     def option(self, name: str) -> str | None:
         return next((each.values[0] for each in reversed(self.options) if each.name == name and each.values), None)

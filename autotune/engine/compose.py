@@ -1,12 +1,16 @@
 """Reads the service that `docker compose up` starts, as the `docker run` that does the same."""
 
-import re
+import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune.engine.compose_file import Service, read_project, read_variables
+from autotune.engine.command import ComposeService
+from autotune.engine.compose_file import ComposeCommand, Service
+from autotune.engine.credentials import is_secret
+from autotune.engine.secrets import may_hold_secret
 from autotune.errors import InputError
 
 # Compose's names for the options of `run`.
@@ -15,124 +19,146 @@ LISTS = {
     "volume": "volumes",
     "device": "devices",
     "cap-add": "cap_add",
+    "cap-drop": "cap_drop",
     "label": "labels",
     "security-opt": "security_opt",
     "group-add": "group_add",
     "add-host": "extra_hosts",
+    "dns": "dns",
+    "sysctl": "sysctls",
     "tmpfs": "tmpfs",
 }
 SINGLE = {
     "name": "container_name",
+    "hostname": "hostname",
     "ipc": "ipc",
     "shm-size": "shm_size",
     "network": "network_mode",
     "user": "user",
     "workdir": "working_dir",
     "runtime": "runtime",
+    "platform": "platform",
     "restart": "restart",
     "memory": "mem_limit",
+    "memory-swap": "memswap_limit",
     "oom-score-adj": "oom_score_adj",
     "cpuset-cpus": "cpuset",
     "cpus": "cpus",
+    "pids-limit": "pids_limit",
     "pid": "pid",
 }
 SWITCHES = ("privileged", "init", "read-only")
+_LIMITS = {"memory": "mem_limit", "cpus": "cpus", "pids": "pids_limit"}
 _READ = {
     *(*LISTS.values(), *SINGLE.values(), "privileged", "init", "read_only", "image", "command", "entrypoint"),
-    *("environment", "env_file", "ulimits", "gpus", "deploy"),
+    *("environment", "env_file", "extends", "ulimits", "gpus", "deploy"),
 }
-# These bear on when the server runs and on who reaches it, and not on how it runs.
-_BESIDE_THE_POINT = {
-    *("build", "depends_on", "expose", "healthcheck", "hostname", "logging", "networks", "profiles", "pull_policy"),
-    *("stdin_open", "stop_grace_period", "tty"),
-}
-_WITH_VALUE = ("-f", "--file", "-p", "--project-name", "--env-file", "--profile", "--pull", "-t", "--timeout")
+# These bear on when the server runs and on who reaches it, and not on how it runs. An export has the first kind.
+_CARRIED = (
+    "expose",
+    "healthcheck",
+    "logging",
+    "networks",
+    "pull_policy",
+    "stdin_open",
+    "stop_grace_period",
+    "stop_signal",
+    "tty",
+)
+_OF_THE_PROJECT = ("build", "depends_on", "profiles")
+_SHORTEST_SECRET = 8
 
 
-def is_compose(words: list[str]) -> bool:
-    return bool(re.match(r"(\S*/)?(docker|podman)[- ]compose( |$)", " ".join(words[:2])))
-
-
-def service_as_run(words: list[str], variables: Mapping[str, str], folder: Path) -> tuple[list[str], list[str]]:
-    """The words of the `run` command, and warnings."""
-    options, (verb, *names) = _split_options(words[1 + (words[1:2] == ["compose"]) :])
-    if verb != "up":
+def service_as_run(
+    words: list[str], variables: Mapping[str, str], folder: Path
+) -> tuple[list[str], ComposeService, list[str]]:
+    """The words of the `run` command, what only Compose has of the service, and warnings."""
+    command = ComposeCommand.parse(words, folder, variables)
+    if command.rest[:1] != ["up"]:
         raise InputError("The Compose command is not `up`.", "Write it like `docker compose -f FILE up SERVICE`.")
-    project = read_project(
-        folder,
-        files=[value for name, value in options if name in ("-f", "--file")],
-        env_files=[value for name, value in options if name == "--env-file"],
-        name=next((value for name, value in options if name in ("-p", "--project-name")), None),
-        variables=variables,
-    )
-    name = _choose(project.services, names)
+    project = command.config()
+    name = command.service_in(project)
+    service: Service = _plain(project["services"][name])
+    if not service.get("image"):
+        raise InputError(f"The service {name} names no image.", "Give it an `image:`, and build that.")
+    limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
+    service |= {key: limits[limit] for limit, key in _LIMITS.items() if limit in limits}
+    service |= _short_forms(service, project, command)
+    entry, env = words_of(service.get("entrypoint")), service.get("environment", {})
+    run = [command.client, "run", *_options(service)]
+    run += [f"--env={key}={_referred_to(value, key)}" for key, value in env.items() if value is not None]
+    run += [f"--entrypoint={''.join(entry[:1])}"] if service.get("entrypoint") is not None else []
+    run += [service["image"], *entry[1:], *map(_referred_to, words_of(service.get("command")))]
+    unread = sorted(key for key in service.keys() - {*_READ, *_CARRIED, *_OF_THE_PROJECT} if not key.startswith("x-"))
+    warnings = [f"The service's `{key}` is not read, so trials run without it." for key in unread]
+    return run, _beside_run(command, project, name, [*filter(None, env.values()), *run], unread), warnings
+
+
+def words_of(command: str | list[str] | None) -> list[str]:
     try:
-        service = project.service(name)
-        if "image" not in service or "extends" in service:
-            raise InputError(
-                f"The service {name} {'extends another' if 'extends' in service else 'names no image'}.",
-                "Give it an `image:`, and all its settings. `docker compose config` prints such a file.",
-            )
-        entry = _split(service.get("entrypoint"))
-        env = read_variables(service.get("env_file"), project.folder) | service.get("environment", {})
-        run = [words[0].removesuffix("-compose"), "run", *_options(service)]
-        run += [f"--env={key}" if value is None else f"--env={key}={value}" for key, value in env.items()]
-        run += [f"--entrypoint={''.join(entry[:1])}"] if service.get("entrypoint") is not None else []
-        run += [str(service["image"]), *entry[1:], *_split(service.get("command"))]
-    except (TypeError, LookupError, AttributeError, ValueError):
-        raise InputError(
-            f"The service {name} is not written as Compose wants it.", "`docker compose config` shows what is wrong."
-        ) from None
-    unread = sorted(key for key in service.keys() - _READ - _BESIDE_THE_POINT if not key.startswith("x-"))
-    return run, [f"The service's `{key}` is not read, so trials run without it." for key in unread]
+        return shlex.split(command) if isinstance(command, str) else list(command or ())
+    except ValueError:
+        raise InputError("The service's command has a quote that is never closed.", "Check its quotes.") from None
 
 
-def _split_options(words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    options, rest, remaining = [], [], iter(words)
-    for word in remaining:
-        name, assigns, value = word.partition("=")
-        if name in _WITH_VALUE:
-            options.append((name, value if assigns else next(remaining, "")))
-        elif not word.startswith("-"):
-            rest.append(word)
-    return options, rest or [""]
+def _plain(value: Any) -> Any:
+    """With numbers as text, and no escapes."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value if value is None or isinstance(value, bool) else str(value).replace("$$", "$")
 
 
-def _choose(services: Mapping[str, Service], named: list[str]) -> str:
-    """The one that is named, or else the one that runs vLLM."""
+def _referred_to(word: str, own_name: str = "") -> str:
+    """An exported secret goes by its variable, so that an export names the user's own."""
+    names = (name for name in (own_name, *os.environ) if os.environ.get(name) == word and is_secret(name, word))
+    return next((f"${{{name}}}" for name in names if len(word) >= _SHORTEST_SECRET), word)
 
-    def runs_vllm(name: str) -> bool:
-        return any("vllm" in str(services[name].get(key)) for key in ("image", "entrypoint", "command"))
 
-    candidates = named or list(services)
-    if all(name in services for name in candidates):
-        chosen = candidates if len(candidates) == 1 else list(filter(runs_vllm, candidates))
-        if len(chosen) == 1:
-            return chosen[0]
-    raise InputError(
-        f"It is not clear which service to tune. The Compose file has: {', '.join(services)}.",
-        "Name one of them after `up`.",
+def _short_forms(service: Service, project: Mapping[str, Any], command: ComposeCommand) -> Service:
+    def source(name: str) -> str:
+        if name.startswith(("/", ".", "~")):
+            return os.path.normpath(command.home / Path(name).expanduser())
+        declared = project.get("volumes", {}).get(name) or {}
+        return str(declared.get("name") or (name if declared.get("external") else f"{command.name_of(project)}_{name}"))
+
+    def volume(mount: Any) -> str:
+        if isinstance(mount, dict):
+            modes = ",".join(filter(None, ["ro" * mount.get("read_only", False), mount.get("bind", {}).get("selinux")]))
+            mount = ":".join(filter(None, [mount.get("source"), mount["target"], modes]))
+        name, colon, rest = mount.removesuffix(":rw").partition(":")
+        return f"{source(name)}:{rest}" if colon else str(name)
+
+    def port(each: Any) -> str:
+        if isinstance(each, str):
+            return each.removesuffix("/tcp")
+        outer = f"{each.get('host_ip', '')}:{each.get('published', '')}".removeprefix(":")
+        return f"{outer}:{each['target']}/{each.get('protocol', 'tcp')}".removeprefix(":").removesuffix("/tcp")
+
+    mounts, hosts = service.get("volumes", ()), _listed(service.get("extra_hosts"))
+    in_memory = [each for each in mounts if isinstance(each, dict) and each.get("type") == "tmpfs"]
+    devices = (
+        each if isinstance(each, str) else ":".join(dict.fromkeys([each["source"], each["target"]]))
+        for each in service.get("devices", ())
     )
-
-
-def _split(command: Any) -> list[str]:
-    return shlex.split(command) if isinstance(command, str) else list(map(_text, command or ()))
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError
-    return value
+    return {
+        "volumes": [volume(each) for each in mounts if each not in in_memory],
+        "tmpfs": [*_listed(service.get("tmpfs")), *(each["target"] for each in in_memory)],
+        "ports": list(map(port, service.get("ports", ()))),
+        "devices": list(devices),
+        "extra_hosts": [each.replace("=", ":", 1) for each in hosts],
+    }
 
 
 def _options(service: Service) -> Iterator[str]:
     for option, key in SINGLE.items():
         if service.get(key):
-            yield from (f"--{option}", _text(service[key]))
+            yield from (f"--{option}", str(service[key]))
     for option, key in LISTS.items():
         for value in _listed(service.get(key)):
-            yield from (f"--{option}", _text(value))
-    yield from (f"--{option}" for option in SWITCHES if service.get(option.replace("-", "_")) == "true")
+            yield from (f"--{option}", value)
+    yield from (f"--{option}" for option in SWITCHES if service.get(option.replace("-", "_")))
     for name, limit in service.get("ulimits", {}).items():
         yield from (
             "--ulimit",
@@ -155,3 +181,30 @@ def _gpus(service: Service) -> Iterator[str]:
             yield from (f"--device={each}" for each in ids)
         else:
             yield from ("--gpus", f'"device={",".join(ids)}"' if ids else "all" if count == "-1" else count)
+
+
+def _beside_run(
+    command: ComposeCommand, project: Mapping[str, Any], name: str, values: list[str], unread: list[str]
+) -> ComposeService:
+    """These keys are stored, so they keep their variables unfilled, and any that may hold a secret is only named."""
+    service = project["services"][name]
+    wanted = [key for key in _CARRIED if key in service and service[key] != {"default": None}]
+    try:
+        written = command.config("--no-interpolate")["services"][name] if wanted else {}
+    except InputError:
+        written = {}
+    # Whatever else the service is given may be a credential.
+    doubtful = [
+        each for each in values if len(each) >= _SHORTEST_SECRET and each not in (service["image"], "127.0.0.1")
+    ]
+
+    def is_harmless(key: str) -> bool:
+        text = json.dumps(written.get(key), default=str)
+        own = key != "logging" or written[key].get("options", {}).keys() <= {"max-size", "max-file", "compress", "tag"}
+        return own and not may_hold_secret(text) and not any(each in text for each in doubtful)
+
+    kept = {key: written[key] for key in wanted if key in written and is_harmless(key)}
+    declared = {each: project.get("networks", {}).get(each) or {} for each in kept.get("networks", ())}
+    networks = {each: {key: own[key] for key in ("name", "external") if key in own} for each, own in declared.items()}
+    left_out = [key for key in (*wanted, *unread, "depends_on") if key in service and key not in kept]
+    return ComposeService(name, json.dumps(kept, default=str), json.dumps(networks), tuple(left_out))

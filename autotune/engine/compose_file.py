@@ -1,154 +1,141 @@
-"""A Compose project: its files merged, its variables filled in, and its long forms made short."""
+"""A Compose project as Compose itself resolves it: files merged, `extends` followed and variables filled in."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import yaml
-from dotenv import dotenv_values
 
-from autotune.engine.config_file import read_yaml
-from autotune.engine.credentials import is_secret
-from autotune.engine.secrets import REFERENCE
-from autotune.engine.shell import VARIABLE, value_of
+from autotune.engine.secrets import Scrubber
 from autotune.errors import InputError
-
-_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-_REPLACED = ("command", "entrypoint")
 
 Service = dict[str, Any]
 
+_FILES = ("-f", "--file")
+_OF_THE_PROJECT = (*_FILES, "-p", "--project-name", "--project-directory", "--env-file", "--profile")
+_WITH_VALUE = (
+    *(*_OF_THE_PROJECT, "--ansi", "--progress", "--parallel", "--pull", "-t", "--timeout", "--wait-timeout"),
+    *("--scale", "--exit-code-from", "--attach", "--no-attach"),
+)
+_TIMEOUT_S = 60
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves `0.90`, `no` and `22:22` as they are written."""
 
-    yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
-        start: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+def is_compose(words: list[str]) -> bool:
+    return bool(re.match(r"(\S*/)?(docker|podman)[- ]compose( |$)", " ".join(words[:2])))
 
 
 @dataclass(frozen=True)
-class Project:
-    name: str
+class ComposeCommand:
+    program: list[str]
+    options: list[tuple[str, str]]
+    """Those that say which project is meant."""
+    rest: list[str]
+    """From its verb on."""
+    services: list[str]
     folder: Path
-    services: dict[str, Service]
-    volumes: dict[str, Any]
     variables: Mapping[str, str]
 
-    def service(self, name: str) -> Service:
-        """With its variables filled in, and its ports and volumes as `run` writes them."""
-        service: Service = self._filled({key: value for key, value in self.services[name].items() if value is not None})
-        env = service.get("environment", {})
-        service["environment"] = {key: self.variables.get(key) if env[key] is None else env[key] for key in env}
-        service["ports"] = [_port(each) for each in service.get("ports", ())]
-        mounts = service.get("volumes", ())
-        in_memory = [each for each in mounts if isinstance(each, dict) and each.get("type") == "tmpfs"]
-        service["volumes"] = [self._volume(each) for each in mounts if each not in in_memory]
-        if in_memory:
-            service["tmpfs"] = [*service.get("tmpfs", ()), *(each["target"] for each in in_memory)]
-        return service
+    @classmethod
+    def parse(cls, words: list[str], folder: Path, variables: Mapping[str, str]) -> Self:
+        length = 1 + (words[1:2] == ["compose"])
+        options, rest, names, remaining = [], list[str](), list[str](), iter(words[length:])
+        for word in remaining:
+            name, assigns, value = word.partition("=")
+            following = [next(remaining, "")] if name in _WITH_VALUE and not assigns else []
+            if name in _OF_THE_PROJECT and not rest:
+                options.append((name, "".join(following) or value))
+            elif rest or not word.startswith("-"):
+                names += [word] * bool(rest and not word.startswith("-"))
+                rest += [word, *following]
+        return cls(words[:length], options, rest, names, folder, variables)
 
-    def _filled(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._filled(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._filled(each) for each in value]
-        if value is None or self._is_exported_secret(value):
-            return value
-        return re.sub(rf"\$\$|{VARIABLE.pattern}", lambda match: self._value(match[0]), value)
+    @property
+    def client(self) -> str:
+        """Compose's own program may lie anywhere."""
+        return self.program[0] if len(self.program) > 1 else Path(self.program[0]).name.removesuffix("-compose")
 
-    def _is_exported_secret(self, text: str) -> bool:
-        """Such a reference is kept, so that an export names the user's own variable."""
-        name = reference[1] or reference[2] if (reference := REFERENCE.fullmatch(text)) else ""
-        return is_secret(name, os.environ.get(name, "")) and os.environ[name] == self.variables[name]
+    @property
+    def start(self) -> list[str]:
+        """Up to its verb."""
+        return [*self.program, *(word for option in self.options for word in option)]
 
-    def _value(self, reference: str) -> str:
-        if reference == "$$":
-            return "$"
-        # Unlike a shell under `set -u`, Compose reads a variable that is not set as empty.
-        plain = re.fullmatch(r"\$\{?([A-Za-z_]\w*)\}?", reference)
-        return self.variables.get(plain[1], "") if plain else value_of(reference, self.variables)
+    @property
+    def home(self) -> Path:
+        """The folder that names the project, and that its paths are relative to."""
+        files = (Path(value).parent for name, value in self.options if name in _FILES)
+        return (self.folder / (dict(self.options).get("--project-directory") or next(files, ""))).resolve()
 
-    def _volume(self, mount: Any) -> str:
-        if isinstance(mount, dict):
-            mode = ["ro"] if mount.get("read_only") == "true" else []
-            mount = ":".join(filter(None, [mount.get("source"), mount["target"], *mode]))
-        source, colon, rest = mount.partition(":")
-        if not colon:
-            return str(mount)
-        if source.startswith(("/", ".", "~")):
-            return f"{os.path.normpath(self.folder / Path(source).expanduser())}:{rest}"
-        declared = self.volumes.get(source) or {}
-        return f"{declared.get('name') or (source if declared.get('external') else f'{self.name}_{source}')}:{rest}"
+    def from_input(self) -> list[str]:
+        """The same command, for a project that is piped to it whole."""
+        others = (
+            word for option in self.options if option[0] not in (*_FILES, "--project-directory") for word in option
+        )
+        return [*self.program, "--project-directory", str(self.home), "--file", "-", *others, *self.rest]
 
-
-def read_project(
-    folder: Path, *, files: Sequence[str], env_files: Sequence[str], name: str | None, variables: Mapping[str, str]
-) -> Project:
-    paths = [folder / file for file in files] or _default_files(folder)
-    home = paths[0].parent.absolute()
-    content = reduce(
-        _merged, (_with_mapped_variables(read_yaml(path, "the Compose file", _TextLoader)) for path in paths)
-    )
-    services = content.get("services")
-    if not isinstance(services, dict) or not services or not all(isinstance(each, dict) for each in services.values()):
-        raise InputError(f"{paths[0]} describes no services.", "Name the Compose file with `-f FILE`.")
-    named = [str((folder / file).absolute()) for file in env_files]
-    variables = {**read_variables(named or [{"path": ".env", "required": "false"}], home), **variables}
-    name = name or variables.get("COMPOSE_PROJECT_NAME") or content.get("name") or home.resolve().name
-    return Project(
-        re.sub(r"[^a-z\d_-]", "", str(name).lower()), home, services, content.get("volumes") or {}, variables
-    )
-
-
-def read_variables(files: Any, folder: Path) -> dict[str, str]:
-    """From what `env_file` names."""
-    found: dict[str, str] = {}
-    for entry in [files] if isinstance(files, str) else files or ():
-        path = folder / (entry if isinstance(entry, str) else entry["path"])
-        if isinstance(entry, dict) and entry.get("required") == "false" and not path.is_file():
-            continue
+    def config(self, *options: str) -> dict[str, Any]:
+        """In its texts, `$$` stands for `$`. It may hold secrets."""
+        # A service that is named starts whatever its profile is.
+        env = {**self.variables, **({"COMPOSE_PROFILES": "*"} if self.services else {})}
+        argv = [*self._installed(), *self.start[len(self.program) :], "config", *options]
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                found |= {name: value for name, value in dotenv_values(stream=file).items() if value is not None}
-        except (OSError, UnicodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise InputError(f"Cannot read the variables in {path}: {cause}.", "Check that file.") from None
-    return found
+            done = subprocess.run(
+                argv, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
+            )
+            project = None if done.returncode else yaml.safe_load(done.stdout)
+        except (OSError, subprocess.TimeoutExpired, yaml.YAMLError) as error:
+            raise InputError(
+                f"`{' '.join(self.program)} config` gave no answer ({type(error).__name__}).",
+                "Install Compose, which reads the file, or paste the `docker run` that does the same.",
+            ) from None
+        if not isinstance(project, dict) or not project.get("services"):
+            cause = _complaint(done.stderr.decode(errors="replace")) if done.returncode else "it describes no services"
+            raise InputError(
+                f"Compose cannot read the project: {cause}.",
+                f"Correct that; `{' '.join(self.program)} config` checks it.",
+            )
+        return project
+
+    def service_in(self, project: Mapping[str, Any]) -> str:
+        """The one that is named, or else the one that runs vLLM."""
+        services = project["services"]
+
+        def runs_vllm(name: str) -> bool:
+            return any("vllm" in str(services[name].get(key)) for key in ("image", "entrypoint", "command"))
+
+        candidates = self.services or list(services)
+        if all(name in services for name in candidates):
+            chosen = candidates if len(candidates) == 1 else list(filter(runs_vllm, candidates))
+            if len(chosen) == 1:
+                return chosen[0]
+        raise InputError(
+            f"It is not clear which service runs vLLM. The Compose file has: {', '.join(services)}.",
+            "Name one of them after `up`.",
+        )
+
+    def name_of(self, project: Mapping[str, Any]) -> str:
+        """The first Compose does not print it."""
+        given = (value for name, value in self.options if name in ("-p", "--project-name"))
+        name = project.get("name") or next(given, self.variables.get("COMPOSE_PROJECT_NAME") or self.home.name)
+        return re.sub(r"[^a-z\d_-]", "", name.lower())
+
+    def _installed(self) -> list[str]:
+        """Some distributions have Compose as a program of its own, and not as the client's plugin."""
+        apart = f"{Path(self.client).name}-compose"
+        if len(self.program) == 1 or not shutil.which(apart):
+            return self.program
+        has_plugin = (
+            shutil.which(self.client) and not subprocess.run([*self.program, "version"], capture_output=True).returncode
+        )
+        return self.program if has_plugin else [apart]
 
 
-def _default_files(folder: Path) -> list[Path]:
-    if not (path := next((folder / name for name in _FILES if (folder / name).is_file()), None)):
-        raise InputError(f"There is no Compose file in {folder.absolute()}.", "Name it: docker compose -f FILE up")
-    return [path, *sorted(folder.glob(f"{path.stem}.override.y*ml"))[:1]]
-
-
-def _with_mapped_variables(content: dict[str, Any]) -> dict[str, Any]:
-    """`environment` may be a list or a mapping, and files merge by the variable."""
-    services = content.get("services")
-    for service in services.values() if isinstance(services, dict) else ():
-        if isinstance(service, dict) and isinstance(listed := service.get("environment"), list):
-            pairs = (str(entry).partition("=") for entry in listed)
-            service["environment"] = {name: value if assigns else None for name, assigns, value in pairs}
-    return content
-
-
-def _merged(first: Any, second: Any) -> Any:
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first | {
-            key: value if key in _REPLACED else _merged(first.get(key), value) for key, value in second.items()
-        }
-    if isinstance(first, list) and isinstance(second, list):
-        return first + [each for each in second if each not in first]
-    return second
-
-
-def _port(port: Any) -> str:
-    if isinstance(port, str):
-        return port
-    return ":".join(filter(None, [port.get("host_ip"), port.get("published"), port["target"]]))
+def _complaint(text: str) -> str:
+    """Without Compose's warnings, and without the line of an env file that it may quote."""
+    lines = [line.strip() for line in text.splitlines() if not re.search("level=warning|^WARN|is not set. Def", line)]
+    said = re.sub(r"(variable name|quoted value) .*", r"\1", " ".join(lines))
+    return Scrubber((), os.environ)(said)[:500].rstrip(". ")

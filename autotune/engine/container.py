@@ -3,15 +3,17 @@
 import contextlib
 import hashlib
 import os
+import re
+import shutil
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from autotune.engine.command import Flag, ServeCommand
-from autotune.engine.docker import after_run, host_path, mounts, split_options
-from autotune.errors import InputError
+from autotune.engine.docker import host_path, mounts
 
-_CACHE = "/root/.cache"
+_CACHE, _ANYBODYS, _CACHE_ROOT = "/root/.cache", "/var/tmp", "VLLM_CACHE_ROOT"
 # These would detach it, outlive it, publish it, clash between launches or shield it from the kernel.
 _NOT_FOR_TRIALS = (
     *("attach", "detach", "interactive", "tty", "sig-proxy", "name", "replace", "restart", "rm", "rmi", "cidfile"),
@@ -36,17 +38,59 @@ def as_ours(command: ServeCommand, name: str) -> ServeCommand:
 
 def as_trial(command: ServeCommand, name: str, port: int) -> ServeCommand:
     """`command` serves on 127.0.0.1 at this port, and so does the result, seen from the host."""
-    command = as_ours(command, name)
+    command = _with_own_shared_memory(_with_cache(as_ours(command, name)))
     container = command.container
     assert container
-    if _CACHE not in mounts(container) and "/root" not in mounts(container):
-        # A new volume starts with the image's own files, so images must not share one.
-        digest = hashlib.sha256((container.image_id or container.image).encode()).hexdigest()[:12]
-        container = container.with_options(Flag("volume", (f"autotune-cache-{digest}:{_CACHE}",)))
     if container.option("network") != "host":
         container = container.with_options(Flag("publish", (f"127.0.0.1:{port}:{port}",)))
         command = command.with_settings({"host": "0.0.0.0"})
     return replace(command, container=container, env={"VLLM_NO_USAGE_STATS": "1", **command.env})
+
+
+def cache_volume(image: str, user: str) -> str:
+    """A new volume starts with the image's own files, so images must not share one."""
+    return f"autotune-cache-{hashlib.sha256((image + user).encode()).hexdigest()[:12]}"
+
+
+def _with_cache(command: ServeCommand) -> ServeCommand:
+    """A volume keeps what the engine compiles. For another user than root, it lies where anybody may write."""
+    container = command.container
+    assert container
+    user = (container.option("user") or container.image_user).partition(":")[0]
+    is_root, mounted = user in ("", "root", "0"), mounts(container)
+    if mounted.keys() & ({_CACHE, "/root"} if is_root else {_ANYBODYS}) or (not is_root and _CACHE_ROOT in command.env):
+        return command
+    name = cache_volume(container.image_id or container.image, "" if is_root else user)
+    volume = Flag("volume", (f"{name}:{_CACHE if is_root else _ANYBODYS}",))
+    command = replace(command, container=container.with_options(volume))
+    return command if is_root else command.with_env({_CACHE_ROOT: f"{_ANYBODYS}/vllm"})
+
+
+def _with_own_shared_memory(command: ServeCommand) -> ServeCommand:
+    """As large as the host's, where a killed engine's files would stay, belong to root, and hold memory."""
+    container = command.container
+    assert container
+    shares = command.get("kv-transfer-config") or any(name.startswith(("CUDA_MPS", "LMCACHE")) for name in command.env)
+    if container.option("ipc") != "host" or shares or "/dev/shm" in mounts(container):
+        return command
+    size = Flag("shm-size", (str(shutil.disk_usage("/dev/shm").total),))
+    return replace(command, container=container.without("ipc", "shm-size").with_options(size))
+
+
+def memory_limit(command: ServeCommand) -> int | None:
+    """The container's own, in bytes."""
+    written = command.container.option("memory") if command.container else None
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)i?b?", (written or "").lower())
+    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " ")) or None if size else None
+
+
+def met_its_limit(client: str, name: str, since: float) -> bool:
+    """Whether the kernel has killed one of its processes for memory. The others often exit with no word of that."""
+    period = ["--since", f"{since:.0f}", "--until", f"{time.time():.3f}"]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        asked = [client, "events", *period, "--filter", f"container={name}", "--filter", "event=oom"]
+        return bool(subprocess.run(asked, stdin=subprocess.DEVNULL, capture_output=True, timeout=10).stdout)
+    return False
 
 
 def top_process(client: str, name: str) -> int | None:
@@ -55,20 +99,6 @@ def top_process(client: str, name: str) -> int | None:
         asked = [client, "inspect", "--format", "{{.State.Pid}}", name]
         return int(subprocess.run(asked, stdin=subprocess.DEVNULL, capture_output=True, timeout=10).stdout) or None
     return None
-
-
-def stoppable(argv: list[str], name: str) -> tuple[list[str], list[list[str]]]:
-    """Any command, and what ends the container that it starts. `name` is for a container that has none."""
-    if not (words := after_run(argv)):
-        return argv, []
-    options = {option.name: option.values for option in split_options(words)[0]}
-    if options.keys() & {"detach", "interactive"}:
-        raise InputError("A guarded container must run in the foreground, with no input.", "Remove -d and -i.")
-    if "name" not in options:
-        argv = [*argv[: -len(words)], "--name", name, *words]
-    elif top_process(argv[0], name := options["name"][0]):
-        raise InputError(f"A container named {name} is running already.", "Stop it, or choose another --name.")
-    return argv, removal(argv[0], name)[:1]
 
 
 def seen_from_host(command: ServeCommand) -> ServeCommand | None:

@@ -21,6 +21,7 @@ from autotune.engine.command import Container, Flag, ServeCommand
 from autotune.engine.container import as_ours, container_name, removal
 from autotune.engine.flags import Catalogue, parse_help
 from autotune.engine.secrets import Scrubber, Secrets, revealed_env
+from autotune.engine.switch import ask_daemon
 from autotune.errors import InputError
 
 # Importing vLLM takes 12 s on two cores, and minutes from a cold network disk.
@@ -125,15 +126,18 @@ def _inspect_image(command: ServeCommand, hidden: Mapping[str, str], tell: Calla
             "The container would run on another host, whose memory the watchdog cannot see.",
             "Run autotune on that host, with DOCKER_HOST and CONTAINER_HOST unset.",
         )
-    answer = _ask([client, "image", "inspect", container.image], {})
+    answer = ask_daemon([client, "image", "inspect", container.image])
     try:
-        # Warnings may come before and after the JSON.
-        image = json.JSONDecoder().raw_decode(answer, f"\n{answer}".index("\n["))[0][0]
-        env = dict(each.partition("=")[::2] for each in (image.get("Config") or {}).get("Env") or ())
-        container = replace(container, image_id=image["Id"], python_path=env.get("PYTHONPATH", ""))
+        (image,) = json.loads(answer.stdout)
+        config = image.get("Config") or {}
+        env = dict(each.partition("=")[::2] for each in config.get("Env") or ())
+        container = replace(
+            container, image_id=image["Id"], python_path=env.get("PYTHONPATH", ""), image_user=config.get("User") or ""
+        )
     except (ValueError, LookupError):
+        said = _last_words((answer.stdout + answer.stderr).decode(errors="replace"))
         raise InputError(
-            f"{Path(client).name} cannot read the image {container.image}. It printed: {_last_words(answer)}",
+            f"{Path(client).name} cannot read the image {container.image}. It printed: {said}",
             f"Check that you may use {Path(client).name}, and run `{client} pull {container.image}`.",
         ) from None
 
@@ -178,7 +182,7 @@ def _last_words(text: str) -> str:
 
 
 def _remembered(identity: object, learn: Callable[[], str]) -> str:
-    cache = _cache_folder() / f"help-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.txt"
+    cache = cache_folder() / f"help-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.txt"
     with contextlib.suppress(OSError, UnicodeError):
         if "port" in parse_help(text := cache.read_text("utf-8")):
             return text
@@ -199,7 +203,7 @@ def _variables(record: Path | None) -> frozenset[str]:
     return frozenset()
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune"
 
 

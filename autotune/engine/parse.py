@@ -9,7 +9,8 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 
 from autotune.engine.command import Container, Flag, ServeCommand
-from autotune.engine.compose import is_compose, service_as_run
+from autotune.engine.compose import service_as_run
+from autotune.engine.compose_file import is_compose
 from autotune.engine.config_file import expand_config
 from autotune.engine.credentials import is_secret
 from autotune.engine.docker import is_client, parse_run
@@ -54,17 +55,17 @@ def _parse_words(words: list[str], folder: Path) -> tuple[ServeCommand, list[str
     if script := _script(words):
         inner, words = _split_variables(split_words(script, own_variables() | env))
         env |= inner
-    container = None
+    container = service = None
     warnings: list[str] = []
     if is_compose(words):
-        words, warnings = service_as_run(words, own_variables() | env, folder)
+        words, service, warnings = service_as_run(words, own_variables() | env, folder)
         env = {}
     if words and is_client(words[0]):
         executable, outer = words[0], env
         container, env, words = parse_run(words, outer, folder)
         for name in outer.keys() - env.keys():
             warnings.append(f"{name} is set for {executable} and never reaches the container, so it is left out.")
-        container, inner, words = _split_entry(container, env, words)
+        container, inner, words = _split_entry(replace(container, service=service), env, words)
         env |= inner
     else:
         executable, words = _split_program(words)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from autotune.engine import adapters
 from autotune.engine.command import UNSET, ServeCommand, Settings
+from autotune.engine.container import memory_limit
 from autotune.engine.host_memory import host_claims, offloaded_weights
 from autotune.engine.kv_cache import KvCache
 from autotune.engine.live import SEQS, TOKENS
@@ -59,6 +60,8 @@ class Accountant:
         used = machine.gpus[: gpus_used(command)]
         if machine.unified:
             pool, total, room = "host RAM", machine.total, machine.room(self.floor)
+            # A cgroup does not count what a GPU takes.
+            room = room if machine.gpus else min(room, memory_limit(command) or room)
         elif used and all(gpu.total and gpu.free is not None for gpu in used):
             pool, total, room = "GPU memory", used[0].total or 0, min(gpu.free or 0 for gpu in used)
         else:
@@ -77,7 +80,9 @@ class Accountant:
         margin = _MARGIN_BYTES + int(_MARGIN_SHARE * engine) if machine.unified else 0
         claims, host_room = host_claims(command, shape, local), None if machine.unified else machine.room(self.floor)
         unknown = (*self._unknown(command), *(claim.by for claim in claims if claim.size is None))
-        return MemoryBudget(pool, total, room, engine, margin, needs, fixed, claims, host_room, unknown)
+        return MemoryBudget(
+            pool, total, room, engine, margin, needs, fixed, claims, host_room, unknown, room == memory_limit(command)
+        )
 
     def fills_the_gpu(self, command: ServeCommand) -> bool:
         unbounded = command.get(SHARE) is None and command.get(EXTENSIBLE) is not False

@@ -51,6 +51,8 @@ class MemoryBudget:
     """None where host RAM is the pool."""
     unknown: tuple[str, ...] = ()
     """What comes on top of all that, in a size that cannot be told."""
+    is_container_limit: bool = False
+    """Whether that is the room."""
 
     @property
     def claimed(self) -> int:
@@ -79,6 +81,7 @@ class MemoryBudget:
         if self.host_room is None:
             parts += [*claims, f"a start-up margin of {format_size(self.margin)}"]
         limit = "available above the floor" if self.host_room is None else "free"
+        limit = "the container's limit" if self.is_container_limit else limit
         return f"It would take {_listed(parts)}, and {format_size(self.room)} is {limit}."
 
     def uncounted(self) -> str | None:

@@ -45,6 +45,7 @@ __all__ = [
     "default_floor",
     "end_leftovers",
     "is_watchdog",
+    "mark_of",
     "new_identity",
     "total_memory",
 ]
@@ -121,7 +122,7 @@ class Guarded:
             "commands": [[_carry(word) for word in words] for words in (self._argv, *self._farewells)],
             "env": {_carry(k): _carry(v) for k, v in (os.environ if self._env is None else self._env).items()},
             "floor": self._floor,
-            "mark": _mark(self.identity),
+            "mark": mark_of(self.identity),
             "owner": os.getpid(),
             "root": _carry(str(self._root)),
         }
@@ -278,7 +279,7 @@ def end_leftovers(identity: str, farewells: Sequence[Sequence[str]] = ()) -> int
     killed: set[tuple[int, int]] = set()
     deadline = time.monotonic() + DEATH_TIMEOUT
     while time.monotonic() < deadline:
-        living = [p for p in tree.marked(_mark(identity)) if p.alive and tree.kill(p)]
+        living = [p for p in tree.marked(mark_of(identity)) if p.alive and tree.kill(p)]
         if not living:
             break
         killed.update((process.pid, process.started) for process in living)
@@ -306,7 +307,7 @@ def _start_watchdog(descriptor: int, output: int | None, errors: int | None) -> 
         os.close(descriptor)
 
 
-def _mark(identity: str) -> int:
+def mark_of(identity: str) -> int:
     """A number that fits a resource limit, and is too large to be one that anybody chose."""
     return 2**62 | int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8]) >> 3
 

@@ -12,7 +12,7 @@ from autotune.core.job import StopRule
 from autotune.core.outcome import Cause, Failure, Outcome, Setback
 from autotune.core.spec import DEFAULT_START_S
 from autotune.engine.command import ServeCommand
-from autotune.engine.container import as_trial, container_name, removal
+from autotune.engine.container import as_trial, container_name, memory_limit, met_its_limit, removal
 from autotune.engine.devices import on_devices, visible_devices
 from autotune.engine.endpoint import Endpoint
 from autotune.engine.failures import explain
@@ -20,9 +20,10 @@ from autotune.engine.installation import engine_environment
 from autotune.engine.live import MODULE, BatchLimits, LiveControl, NotLive, limits_for
 from autotune.engine.logs import Facts, compiled_kernels, read_facts
 from autotune.engine.secrets import Scrubber, Secrets, reveal
+from autotune.engine.switch import switched
 from autotune.errors import InputError
 from autotune.guard.gpu import GpuWatch
-from autotune.guard.guarded import Guarded, new_identity
+from autotune.guard.guarded import Guarded, mark_of, new_identity
 from autotune.replay.answers import NoAnswer, Question, Reply, ask
 from autotune.replay.calls import Call, Slot, make_slots
 from autotune.replay.client import Pass, Replay
@@ -35,7 +36,7 @@ from autotune.runner.passes import conclude, fatal_fault, next_look, why_stop
 from autotune.runner.processes import Processes
 from autotune.runner.starting import StartUp
 from autotune.runner.surroundings import Surroundings
-from autotune.units import format_duration
+from autotune.units import format_duration, format_size
 from autotune.workload import Request
 
 _TICK_S = 0.1
@@ -111,7 +112,7 @@ class Launch:
         self._order, self._log_path, self._tick = order, log_path, tick
         self._command = command = on_devices(order.command, order.devices) if order.devices else order.command
         self._live = LiveControl(log_path.with_suffix(".live")) if order.live else None
-        self._port = _free_port()
+        self._port, self._switch = _free_port(), log_path.with_suffix(".switch")
         self._scrub = Scrubber(order.secrets.values())
         self._mark = 0
         """Where the log stood when the engine last showed that it was well."""
@@ -136,6 +137,8 @@ class Launch:
         if command.container:
             command = as_trial(command, name, self._port)
         argv = [reveal(command, word, order.secrets) for word in command.argv]
+        if command.container:
+            argv = switched(argv, self._switch, mark_of(order.identity))
         env = {variable: reveal(command, value, order.secrets) for variable, value in command.outer_env.items()}
         self._log = EngineLog(self._log_path, self._scrub)
         self._began = time.monotonic()
@@ -167,6 +170,7 @@ class Launch:
             self._guarded.__exit__()
             self._log.finish()
             self._stopped = True
+            self._switch.unlink(missing_ok=True)
             if self._live:
                 self._live.remove()
 
@@ -325,6 +329,12 @@ class Launch:
             self._blame_log(None)
 
     def _blame_log(self, status: int | None) -> NoReturn:
+        command, since = self._command, time.time() - (time.monotonic() - self._began) - 1
+        if (limit := memory_limit(command)) and met_its_limit(
+            command.executable, container_name(self._order.identity), since
+        ):
+            reason = f"vLLM reached its container's memory limit of {format_size(limit)}."
+            self._raise(Failure("unsafe", "host allocation", reason))
         log = self._log.text(self._mark)
         failure = explain(log, self._command, status, has_served=self._start_s is not None)
         memory = failure.out_of_memory

@@ -1,6 +1,7 @@
 """The processes of one launch, whether they are the watchdog's descendants or a container's."""
 
 import contextlib
+import socket
 import time
 
 import psutil
@@ -29,6 +30,10 @@ class Processes:
         return list(dict.fromkeys(pids))
 
     def own_port(self, port: int) -> bool:
+        with socket.socket() as probe:
+            # Looking through the processes is dear, and a launch may take many minutes to listen.
+            if probe.connect_ex(("127.0.0.1", port)):
+                return False
         pids, container = self.pids(), self._command.container
         # A container does not start unless its published port is free.
         if self._top and container and container.option("network") != "host":

@@ -184,6 +184,7 @@ class Run:
                 study = study.with_entries([replace(last, attempt=stored.attempt)])
         for launch in (each for each in study.launches if not each.ended):
             shutil.rmtree(self.store.log_path(launch.number).with_suffix(".live"), ignore_errors=True)
+            self.store.log_path(launch.number).with_suffix(".switch").unlink(missing_ok=True)
             if launch.boot_id == boot_id():
                 end_leftovers(launch.identity, farewells(launch.command, launch.identity))
         boot_ids = {

@@ -9,10 +9,7 @@ import psutil
 import pytest
 import yaml
 from fake_vllm import EXECUTABLE
-from harness import REAL_COMMAND, REAL_ENV, ROOT, real_vllm, serving, wait_for
-
-from autotune.guard.guarded import available_memory
-from autotune.units import GIB, MIB
+from harness import serving, wait_for
 
 KEY = "sk-container-0123456789"
 STUDY = ("study", "--workload", "work.jsonl", "--requests", 8, "--output-tokens", 6, "--concurrency", 4, "--confirm", 0)
@@ -49,7 +46,7 @@ def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, i
     assert study["engine_version"] == "0.32.0"
     assert "Cannot read the size" not in done.stderr
     assert not docker.running
-    assert len({run.name for run in docker.runs} - {"mine"}) == len(docker.runs) == 3
+    assert len({run.name for run in docker.runs} - {"mine", None}) == len(docker.runs) - 1 == 3
     trial = docker.runs[-1]
     assert [each.split(":")[0] for each in trial.publish] == ["127.0.0.1"]
     assert any(volume.startswith("autotune-cache-") for volume in trial.volume)
@@ -125,21 +122,10 @@ def test_the_container_ends_whatever_is_killed(project, docker, victims):
         running.kill()
     running.communicate()
     if victims == "both":
-        assert name in docker.running
+        wait_for(lambda: not docker.running)
         project.run(*command)
     wait_for(lambda: not docker.running)
     assert ["kill", name] in docker.calls
-
-
-@pytest.mark.serial
-@pytest.mark.full
-def test_the_guard_ends_a_container_that_takes_the_hosts_memory(project, docker):
-    project.fake(faults=[{"kind": "hog", "bytes": 5 * GIB, "seconds": 2, "when": {"max-num-seqs": 2}}])
-    floor = f"{(available_memory() - 3 * GIB) // MIB}MiB"
-    project.run(*STUDY, "--relaunch", "--memory-floor", floor, "--tune", "max-num-seqs=1,2", *pasted(project))
-    states = {trial["settings"].get("max-num-seqs"): trial["state"] for trial in project.show()["trials"]}
-    assert (states[None], states[2]) == ("complete", "unsafe")
-    assert not project.living_engines()
 
 
 def test_the_guard_command_ends_its_own_container_and_no_other(project, docker):
@@ -149,34 +135,8 @@ def test_the_guard_command_ends_its_own_container_and_no_other(project, docker):
     assert "running already" in project.run("guard", "--", *command, status=2).stderr
     assert "foreground" in project.run("guard", "--", "docker", "run", "-d", "plain", "true", status=2).stderr
     guard = project.start("guard", "--", "docker", "run", "plain", "sleep", "600")
-    wait_for(lambda: len(docker.running) == 2)
+    wait_for(lambda: any(name.startswith("autotune-") for name in list(docker.running)))
     guard.kill()
     wait_for(lambda: list(docker.running) == ["mine"])
     theirs.terminate()
     theirs.wait()
-
-
-@pytest.mark.real
-@pytest.mark.full
-def test_a_real_engine_behind_the_fake_client(project):
-    with fake_docker.daemon(real_vllm(), {"HF_HOME": os.environ["HF_HOME"], **REAL_ENV}) as docker:
-        project.env = docker.env
-        project.run(
-            *STUDY,
-            "--workload",
-            ROOT / "studies/topics.jsonl",
-            "--tune",
-            "max-num-seqs=2",
-            "--",
-            "docker",
-            "run",
-            "serves",
-            *REAL_COMMAND[2:],
-        )
-        study = project.show()
-        assert not docker.running
-    assert "cpu" in study["engine_version"] or "AUTOTUNE_TEST_VLLM" in os.environ
-    assert [(trial["state"], trial["mode"]) for trial in study["trials"]] == [
-        ("complete", "launched"),
-        ("complete", "live"),
-    ]

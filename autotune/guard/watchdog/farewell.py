@@ -1,12 +1,14 @@
-"""Runs the commands that end what a daemon started, which no signal of ours can reach."""
+"""Runs the commands that have a daemon end and remove what it started."""
 
+import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from subprocess import DEVNULL, Popen
 
-# A daemon is slow on a host that is short of memory.
-_PATIENCE = 60.0
+# A daemon is slow on a host that is short of memory. One that has the request goes on with it after this.
+_PATIENCE = 15.0
 
 
 def run(commands: list[list[bytes]], env: dict[bytes, bytes], meanwhile: Callable[[], object]) -> None:
@@ -19,4 +21,5 @@ def run(commands: list[list[bytes]], env: dict[bytes, bytes], meanwhile: Callabl
             while process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.02)
                 meanwhile()
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)

@@ -18,18 +18,19 @@ LAST_LOOK = 0.1
 
 
 class Watchdog:
-    def __init__(self, channel: Channel, floor: int, root: Path, owner: int) -> None:
+    def __init__(self, channel: Channel, floor: int, root: Path, owner: int, mark: int) -> None:
         self._channel = channel
         self._floor = floor
         self._owner = owner
+        self._mark = mark
         self._sampler = Sampler(root)
-        self._surveyor = shm.Surveyor()
+        self._surveyor = shm.Surveyor(mark)
         self._reported = self._surveyor.found
         self._samples: list[Sample] = []
         self._lowest: int | None = None
         self._report_due = 0.0
 
-    def run(self, argv: list[bytes], env: dict[bytes, bytes], mark: int, farewells: list[list[bytes]]) -> None:
+    def run(self, argv: list[bytes], env: dict[bytes, bytes], farewells: list[list[bytes]]) -> None:
         self._sample()
         reason = rules.decide(self._samples, self._floor)
         self._report()
@@ -38,7 +39,7 @@ class Watchdog:
             self._channel.send("ended", None)
             return
         try:
-            command = Command(argv, env, mark)
+            command = Command(argv, env, self._mark)
         except (OSError, ValueError) as error:
             self._channel.send("refused", getattr(error, "errno", None) or errno.EINVAL)
             return
@@ -124,7 +125,7 @@ def main(descriptor: int) -> None:
         argv, *farewells = ([word.encode("latin-1") for word in words] for words in launch["commands"])
         env = {name.encode("latin-1"): value.encode("latin-1") for name, value in launch["env"].items()}
         root = Path(os.fsdecode(launch["root"].encode("latin-1")))
-        Watchdog(channel, launch["floor"], root, launch["owner"]).run(argv, env, launch["mark"], farewells)
+        Watchdog(channel, launch["floor"], root, launch["owner"], launch["mark"]).run(argv, env, farewells)
         if os.getppid() == launch["owner"]:
             channel.close()
 

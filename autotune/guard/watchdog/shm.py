@@ -37,7 +37,8 @@ class Segment(NamedTuple):
 class Surveyor:
     """Learns which files are the tree's, in a thread: reading maps can block, and a kill erases them."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: int) -> None:
+        self._mark = mark
         self.found: frozenset[Segment] = frozenset()
         self._settled = _listing()
         self._looks: dict[Segment, list[float]] = {}
@@ -85,7 +86,8 @@ class Surveyor:
         }
         if not any(last or times[0] <= now for times in self._looks.values()):
             return
-        pids = [process.pid for process in tree.descendants(os.getpid())]
+        # A container's processes are no descendants, but have the mark.
+        pids = {process.pid for process in (*tree.descendants(os.getpid()), *tree.marked(self._mark))}
         mapped = _mapped(pids, writable=True)
         for segment, times in self._looks.items():
             times[:] = [due for due in times if due > now]
@@ -103,7 +105,7 @@ def remove(segments: Iterable[Segment]) -> None:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 status = os.fstat(descriptor)
-                if (status.st_ino, status.st_uid) == (segment.inode, os.geteuid()) and _unused(descriptor):
+                if status.st_ino == segment.inode and os.geteuid() in (0, status.st_uid) and _unused(descriptor):
                     path.unlink()
             finally:
                 os.close(descriptor)

@@ -1,5 +1,6 @@
 """A Compose file: for the user's own container, or else for vLLM's image."""
 
+import json
 import os
 import re
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from autotune.engine.command import Container, ServeCommand
+from autotune.engine.command import ComposeService, Container, ServeCommand, parse_value
 from autotune.engine.compose import LISTS, SINGLE, SWITCHES
 from autotune.engine.compose_file import Service
 from autotune.engine.devices import VISIBLE, visible_devices
@@ -18,6 +19,7 @@ from autotune.report.export.recommendation import Recommendation
 # These name things on the host, which the container does not see.
 _HOST_ONLY = re.compile(r"PATH|LD_\w+|CUDA_HOME|CUDA_VISIBLE_DEVICES|HF_HOME|HF_HUB_CACHE|VLLM_CACHE_ROOT")
 
+_NUMBERS = ("oom-score-adj", "cpus", "pids-limit", "memory", "memory-swap", "shm-size")
 _FILE_FLAGS = (
     *("tokenizer", "chat-template", "generation-config", "hf-config-path", "lora-modules", "speculative-config.model"),
     *("tool-parser-plugin", "reasoning-parser-plugin", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"),
@@ -27,7 +29,43 @@ _FILE_FLAGS = (
 def render(chosen: Recommendation) -> str:
     container = chosen.command.container
     service, remarks = _own_container(chosen, container) if container else _vllm_image(chosen)
-    return chosen.comments(*remarks) + yaml.safe_dump({"services": {"vllm": service}}, sort_keys=False, width=10_000)
+    own = (container and container.service) or ComposeService("vllm")
+    sources = (_source(each) for each in service.get("volumes", ()))
+    project = {
+        "services": {own.name: service | json.loads(own.keys)},
+        "volumes": {name: {"name": name} for name in sources if name and not name.startswith(("/", ".", "~", "$"))},
+        "networks": json.loads(own.networks),
+    }
+    if network := service.get("network_mode", "host") not in ("host", "bridge") and service.pop("network_mode"):
+        project["services"][own.name] = service | {"networks": [network]}
+        project["networks"] = {network: {"name": network, "external": True}}
+    if own.left_out:
+        remarks.insert(
+            0, f"Copy these keys from your own service, since they are not stored: {', '.join(own.left_out)}"
+        )
+    kept = {key: each for key, each in project.items() if each}
+    return chosen.comments(*remarks) + yaml.safe_dump(kept, sort_keys=False, width=10_000)
+
+
+def _source(volume: str | Service) -> str:
+    if isinstance(volume, dict):
+        return str(volume.get("source", ""))
+    return volume.partition(":")[0] if ":" in volume else ""
+
+
+def _mounted(mount: str) -> Service:
+    keys = dict(part.partition("=")[::2] for part in mount.split(","))
+    source, target = (
+        keys.get("source") or keys.get("src"),
+        keys.get("target") or keys.get("destination") or keys.get("dst"),
+    )
+    is_read_only = any(keys.get(each, "false") not in ("false", "0") for each in ("readonly", "ro"))
+    return {
+        "type": keys.get("type", "volume"),
+        **({"source": source} if source else {}),
+        "target": target,
+        "read_only": is_read_only,
+    }
 
 
 def _own_container(chosen: Recommendation, container: Container) -> tuple[Service, list[str]]:
@@ -44,7 +82,9 @@ def _own_container(chosen: Recommendation, container: Container) -> tuple[Servic
         if name in LISTS:
             service.setdefault(LISTS[name], []).append(value)
         elif name in SINGLE:
-            service[SINGLE[name]] = value
+            service[SINGLE[name]] = parse_value(value or "") if name in _NUMBERS else value
+        elif name == "mount":
+            service.setdefault("volumes", []).append(_mounted(value or ""))
         elif name in SWITCHES:
             service[name.replace("-", "_")] = value != "false"
         elif name == "entrypoint":
@@ -57,10 +97,7 @@ def _own_container(chosen: Recommendation, container: Container) -> tuple[Servic
         elif name not in ("detach", "interactive", "tty", "rm"):
             lost += option.words
     remarks = [f"Add what these options do, which is not written here: {command.quote(lost)}"] if lost else []
-    sources = {each.partition(":")[0] for each in service.get("volumes", ()) if ":" in each}
-    if named := sorted(each for each in sources if not each.startswith(("/", ".", "$"))):
-        remarks.append(f"Declare these under `volumes:` as external: {', '.join(named)}")
-    return service, [*remarks, "No watchdog guards the container."]
+    return service, [*remarks, "To have it guarded, start it with `autotune guard -- docker compose up`."]
 
 
 def _gpus(devices: str | None, count: int | str) -> Service:

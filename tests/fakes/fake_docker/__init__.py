@@ -5,9 +5,11 @@ Nothing is isolated. A container gets only the variables that it is given, and a
 
 import argparse
 import contextlib
+import csv
 import json
 import os
 import select
+import shlex
 import signal
 import socket
 import socketserver
@@ -25,7 +27,8 @@ def _run_parser():
         parser.add_argument(*names.split(), action="store_true")
     for names in ("--name", "--entrypoint", "--gpus", "--ipc", "--network", "--restart", "--oom-score-adj", "--pull"):
         parser.add_argument(*names.split())
-    for names in ("-e --env", "-v --volume", "-p --publish"):
+    parser.add_argument("--shm-size")
+    for names in ("--mount", "--ulimit", "-e --env", "-v --volume", "-p --publish"):
         parser.add_argument(*names.split(), action="append", default=[])
     parser.add_argument("image")
     parser.add_argument("words", nargs=argparse.REMAINDER)
@@ -61,7 +64,9 @@ class Daemon:
         name, container = argv[-1], self.running.get(argv[-1])
         if argv[:2] == ["image", "inspect"] and name in self.images:
             image_id = name if name.startswith("sha256:") else self.image_id
-            json.dump([{"Id": image_id, "Config": {"Env": ["PYTHONPATH=/opt/own"]}}], out)
+            json.dump(
+                [{"Id": image_id, "Config": {"Env": ["PYTHONPATH=/opt/own"], "Entrypoint": self.images[name]}}], out
+            )
         elif argv[0] == "inspect" and container:
             print(container.pid, file=out)
         elif argv[0] in ("kill", "rm") and container:
@@ -82,8 +87,11 @@ class Daemon:
             return 125
         self.runs.append(run)
         mounts = [volume.split(":")[:2] for volume in run.volume if volume.startswith("/")]
+        bound = [dict(field.split("=", 1) for field in fields) for fields in csv.reader(run.mount)]
 
         def outside(word):
+            for each in bound:
+                word = word.replace(each["target"], shlex.quote(each["source"]))
             for source, target in mounts:
                 parts = (
                     source + part[len(target) :] if f"{part}/".startswith(f"{target}/") else part

@@ -1,7 +1,8 @@
 """A stand-in for the `vllm` executable that starts at once and fails on request.
 
 `EXECUTABLE` answers `--version`, `serve --help=all` and `serve MODEL ...`, also through a symlink. It
-needs only the standard library, and binds 127.0.0.1 whatever `--host` says. `test_contract.py` holds
+needs only the standard library, and binds 127.0.0.1 whatever `--host` says, unless FAKE_VLLM_IN_CONTAINER is set.
+ `test_contract.py` holds
 it to the real engine.
 
 FAKE_VLLM_CONFIG holds a JSON object, or the path of a file with one, read at each start. Every key

@@ -30,7 +30,7 @@ def launch(config: Config, flags: dict, given: dict) -> int:
     secrets = set() if "leak_key" in fired else given.keys() & {"api_key", "hf_token"}
     log.info(f"version {config.version}")
     log.info(f"non-default args: {given | dict.fromkeys(secrets, '***')}")
-    listener = _bind(flags["port"])
+    listener = _bind(flags["host"], flags["port"])
     log.info(f"Using max model len {flags['max-model-len']}")
     if problem := settings.problem(flags, config):
         log.error(f"ValueError: {problem}")
@@ -54,14 +54,15 @@ def launch(config: Config, flags: dict, given: dict) -> int:
             core.kill()
 
 
-def _bind(port: int) -> socket.socket:
+def _bind(host: str | None, port: int) -> socket.socket:
     """Takes the port before loading, as vLLM does; connections are refused until the server is ready."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65535), most_files))
     # asyncio sets TCP_NODELAY only where the protocol is named.
     listener = socket.socket(proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.bind(("127.0.0.1", port))
+    # In a real container, a published port reaches only a server that listens on every address.
+    listener.bind(((host or "0.0.0.0") if os.environ.get("FAKE_VLLM_IN_CONTAINER") else "127.0.0.1", port))
     return listener
 
 
