@@ -1,11 +1,11 @@
 """Kills `autotune study` with SIGKILL at random moments, and resumes it each time. The engine is the fake one.
 
-    python benchmarks/kills.py [--runs 100]
+    python benchmarks/kills.py [--runs 100] [--container]
 
 The kills are spread over autotune's start-up, an engine's launch, a pass, a write to the database, and any moment.
-After each, no process may be left, the database must be intact, and every result that was printed or stored
-before must still be there, unchanged. A study that reaches its verdict is followed by a new one, and the last one
-is run to its end. Exits with 1 if a target is missed.
+After each, no process or container may be left, the database must be intact, and every result that was printed or
+stored before must still be there, unchanged. A study that reaches its verdict is followed by a new one, and the last
+one is run to its end. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -23,7 +23,9 @@ from pathlib import Path
 from subprocess import Popen
 
 import psutil
-from common import conclude, harness, machine, positive
+
+from common import conclude, harness, machine, positive  # isort: skip
+import containers
 
 from autotune.core.measurement import Measurement
 from autotune.store.location import open_database
@@ -39,8 +41,8 @@ PRINTED = re.compile(r"^(Trial|Round) (\d+), .*?: ([\d,.]+) tokens/s", re.MULTIL
 class Victim:
     """One study, through all its lives."""
 
-    def __init__(self, folder: str, chance: random.Random) -> None:
-        self._project, self._chance = harness.Project(folder), chance
+    def __init__(self, folder: str, chance: random.Random, image: str | None) -> None:
+        self._project, self._chance, self._image = harness.Project(folder), chance, image
         self._project.fake(startup_s=0.1)
         self._db, self._log = Path(folder, "autotune.db"), Path(folder, "output")
         self._project.env["PYTHONUNBUFFERED"] = "1"
@@ -48,8 +50,14 @@ class Victim:
         self.cleanup_s = 0.0
 
     def start(self) -> Popen[str]:
+        arguments = self._project.study_arguments(*OPTIONS)
+        if self._image:
+            folder, engine = self._project.folder, arguments.index("--vllm")
+            mounts = ["-v", f"{folder}/tiny:/model", "-v", f"{folder}:{folder}", "-e", "FAKE_VLLM_CONFIG"]
+            arguments[-3:] = ["docker", "run", *mounts, self._image, "/model"]
+            del arguments[engine : engine + 2]
         with self._log.open("a") as log:
-            return self._project.start(*self._project.study_arguments(*OPTIONS), stdout=log, stderr=log)
+            return self._project.start(*arguments, stdout=log, stderr=log)
 
     def wait_for(self, moment: str, process: Popen[str]) -> None:
         """Returns at a random point of this kind, or when the study has ended."""
@@ -67,7 +75,7 @@ class Victim:
             changes(lambda: len(project.events("request")), chance.randint(1, 8), 0.01)
         elif moment == "write":
             changes(self._written, chance.randint(1, 30), 0.0002)
-        longest = {"start-up": 1.5, "launch": 0.25, "pass": 0.02, "write": 0, "any": 5}[moment]
+        longest = {"start-up": 1.5, "launch": 0.25, "pass": 0.02, "write": 0, "any": 10 if self._image else 5}[moment]
         deadline = time.monotonic() + chance.uniform(0, longest)
         while time.monotonic() < deadline and process.poll() is None:
             time.sleep(0.001)
@@ -117,18 +125,26 @@ class Victim:
 
     def _orphans(self) -> int:
         began = time.monotonic()
-        while (left := self._processes()) and time.monotonic() < began + ORPHAN_AFTER_S:
+        while ((left := self._processes()) or self._containers()) and time.monotonic() < began + ORPHAN_AFTER_S:
             time.sleep(0.01)
         self.cleanup_s = time.monotonic() - began
         for process in left:
             with contextlib.suppress(psutil.Error):
                 print(f"Left behind: {process.cmdline()}")
                 process.kill()
-        return len(left)
+        return len(left) + len(self._containers())
+
+    def _containers(self) -> list[str]:
+        return (
+            containers.docker("ps", "--all", "--quiet", f"--filter=ancestor={self._image}").split()
+            if self._image
+            else []
+        )
 
     def _processes(self) -> list[psutil.Process]:
         """Everything that this study started runs in its folder, the watchdog too."""
-        found, engines = [], self._project.living_engines()
+        # In a container, an engine logs an id that is not the host's.
+        found, engines = [], [] if self._image else self._project.living_engines()
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.pid in engines or process.cwd() == str(self._project.folder.resolve()):
@@ -143,12 +159,22 @@ def _title(result: Measurement) -> tuple[str, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=positive, default=100, help="kills")
-    runs, chance, start = parser.parse_args().runs, random.Random(0), time.monotonic()
+    parser.add_argument("--container", action="store_true", help="run the engine in a real container")
+    options, images = parser.parse_args(), containers.Images()
+    try:
+        return kill_often(options.runs, images.built() if options.container else None)
+    finally:
+        if options.container:
+            images.remove()
+
+
+def kill_often(runs: int, image: str | None) -> int:
+    chance, start = random.Random(0), time.monotonic()
     print(machine() + "\n")
     kills, faults, totals, slowest = Counter(), Counter(), Counter(), 0.0
     while kills.total() < runs and not faults["Failed resumes"]:
         with tempfile.TemporaryDirectory() as folder:
-            victim, status = Victim(folder, chance), -9
+            victim, status = Victim(folder, chance, image), -9
             while status == -9:
                 process, moment = victim.start(), MOMENTS[kills.total() % len(MOMENTS)]
                 try:

@@ -101,10 +101,10 @@ def report_hogs(runs: list[Run]) -> bool:
             f"{sum(run.tripped for run in group)} of {len(group)}",
             sum("falling" in run.ending.reason for run in group),
             sum(run.disturbed for run in group),
-            _spread([_speed(run) for run in timed], 2),
-            _spread(delays, 1),
-            _spread([(run.ended - run.crossed) * 1000 for run in timed], 0),
-            _spread([run.overshoot / MIB for run in timed], 0),
+            spread([_speed(run) for run in timed], 2),
+            spread(delays, 1),
+            spread([(run.ended - run.crossed) * 1000 for run in timed], 0),
+            spread([run.overshoot / MIB for run in timed], 0),
         ]
         print("| " + " | ".join(map(str, cells)) + " |")
     print("\nFigures are the median / the highest, over the undisturbed runs.")
@@ -168,7 +168,7 @@ def _speed(run: Run) -> float:
     return (first.available - last.available) / GIB / (last.time - first.time)
 
 
-def _spread(values: list[float], digits: int) -> str:
+def spread(values: list[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} / {max(values):.{digits}f}" if values else "-"
 
 
