@@ -93,14 +93,17 @@ class Study:
 
     def export(
         self,
-        format: Literal["shell", "yaml", "json", "compose", "systemd"] = "shell",
+        format: Literal["shell", "yaml", "json", "compose", "systemd", "patch"] = "shell",
         *,
         trial: int | None = None,
     ) -> str:
-        return export.render(export.recommend(self._study, trial), format)
+        chosen = export.recommend(self._study, trial)
+        if format == "patch":
+            return export.patch.render(export.patch.patch_of(self._study, chosen))
+        return export.render(chosen, format)
 
     def report(self, path: str | Path = "autotune-report.html") -> Path:
-        """Writes the offline HTML report, or the trials if the path ends in `.csv`, and returns the path."""
+        """Writes the offline HTML report, or by the path's ending `.csv` or `.md`, and returns the path."""
         return output.write(self._study, self._store, path)
 
     def to_csv(self) -> str:

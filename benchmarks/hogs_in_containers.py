@@ -41,7 +41,9 @@ def run(way: str, kind: str, delay: float, image: str) -> Run:
         with Guarded(argv, floor=floor, identity=identity, farewells=farewells) as command:
             ending = command.wait(None)
         assert ending
-        return Run(kind, ending, floor, hog.read_log(log), hog.observe().time, 0)
+        records = hog.read_log(log)
+        disturbance = max((abs(each.others - records[0].others) for each in records), default=0)
+        return Run(kind, ending, floor, records, hog.observe().time, disturbance)
 
 
 def main() -> int:
@@ -62,16 +64,19 @@ def main() -> int:
         left += len(images.containers())
     finally:
         images.remove()
-    print("| Hog | Stopped | Floor to kill, ms | Overshoot, MiB | That, flat out |\n|---|---|---|---|---|")
+    print(
+        "| Hog | Stopped | Disturbed | Floor to kill, ms | Overshoot, MiB | That, flat out |\n|---|---|---|---|---|---|"
+    )
     for way, group in runs.items():
-        timed = [each for each in group if each.tripped and each.records]
+        timed = [each for each in group if each.tripped and each.records and not each.disturbed]
         delays = spread([(each.records[-1].time - each.crossed) * 1000 for each in timed], 1)
         overshoots = [
             spread([each.overshoot / MIB for each in timed if each.kind in kinds], 0)
             for kinds in (SPEEDS, ["flat out"])
         ]
-        print(f"| {way} | {len(timed)} of {len(group)} | {delays} | {' | '.join(overshoots)} |")
-    print(f"\nFigures are the median / the highest. Containers left: {left}.")
+        stopped, disturbed = sum(each.tripped for each in group), sum(each.disturbed for each in group)
+        print(f"| {way} | {stopped} of {len(group)} | {disturbed} | {delays} | {' | '.join(overshoots)} |")
+    print(f"\nFigures are the median / the highest, where no other process moved memory. Containers left: {left}.")
     return conclude(not left and all(each.tripped for way in (BARE, SWITCH) for each in runs[way]))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -145,12 +144,12 @@ class JobRun:
 
 
 def _connected(url: str, options: Options) -> Endpoint:
-    if options.command or options.checkpoint or options.drafter or options.allow_lossy:
+    if options.command or options.manifest or options.checkpoint or options.drafter or options.allow_lossy:
         raise InputError(
             "With --url the server runs already, so no command or flag of it can be given.",
             "Leave out --url to have autotune launch the engine, or leave out the rest.",
         )
-    return connect(url, options.model, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
+    return connect(url, options.model)
 
 
 def _require_files(job: JobOptions, workload: Path, options: Options) -> None:

@@ -28,6 +28,7 @@ from autotune.cli.run import run
 from autotune.cli.show import show
 from autotune.cli.stop import stop
 from autotune.cli.study import study
+from autotune.cli.watch import watch
 from autotune.errors import AutotuneError
 
 
@@ -60,7 +61,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Tune": (doctor, run, study, stop, confirm, export),
     "Review": (show, report, dashboard, predict),
     "Keep it true": (list_studies, check, compare),
-    "Workloads and servers": (inspect, record, replay, guard),
+    "Workloads and servers": (watch, inspect, record, replay, guard),
 }
 for panel, commands in _PANELS.items():
     for command in commands:

@@ -20,6 +20,8 @@ def check(
         str | None, Option(metavar="PATH", help="The new engine. Default: the study's, as it is now.")
     ] = None,
     image: Annotated[str | None, Option(metavar="NAME", help="The new image, if the study ran a container.")] = None,
+    manifest: o.Manifest = None,
+    service: o.Service = None,
     workload: Annotated[str | None, Option(metavar="FILE", help="Other requests. Default: the study's.")] = None,
     against: Annotated[
         str | None,

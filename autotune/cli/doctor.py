@@ -22,6 +22,9 @@ def doctor(
     template: o.Template = None,
     format: o.Format = None,
     field: o.Field = None,
+    manifest: o.Manifest = None,
+    service: o.Service = None,
+    volume: o.Volume = None,
     vllm: o.Vllm = None,
     gpus: o.Gpus = None,
     memory_floor: o.MemoryFloor = None,
@@ -42,6 +45,7 @@ def doctor(
 
     options = Options(command=command, vllm=vllm, gpus=gpus, memory_floor=memory_floor, unified_memory=unified_memory)
     options = replace(options, workload=workload, template=template, format=format, field=field)
+    options = replace(options, manifest=manifest, service=service, volume=volume)
     found = diagnose(options, machine, say)
     if found.checks:
         print_rows("What a study needs", found.checks)
@@ -58,9 +62,9 @@ def doctor(
         say_verbatim(found.safer.shell(wrap=True), "cyan")
     elif faultless and found.unknowns:
         say("No fault was found, but part of this command could not be judged: see the notes.", "yellow")
-    elif faultless and command:
+    elif faultless and options.names_engine:
         say("Nothing is wrong with this command, as far as can be told without a launch.", "green")
-    if command:
+    if options.names_engine:
         say("\nA budget is an estimate. `autotune guard -- COMMAND` watches the real thing.", "dim")
     else:
         say("\nTo check a command too: autotune doctor -- vllm serve MODEL", "dim")

@@ -153,6 +153,17 @@ Command = Annotated[
         help="The command that you run today, bare, in `docker run`, or as `docker compose up`.",
     ),
 ]
+Manifest = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Kubernetes YAML or Helm values that have the command.", rich_help_panel=ENGINE),
+]
+Service = Annotated[
+    str | None, Option(metavar="NAME", help="Which of the manifest's, if it has several.", rich_help_panel=ENGINE)
+]
+Volume = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=PATH", help="The folder that stands for a volume of it. Repeatable.", rich_help_panel=ENGINE),
+]
 Vllm = Annotated[
     str | None,
     Option(metavar="PATH", help="The engine's executable. Default: vllm on PATH.", rich_help_panel=ENGINE),

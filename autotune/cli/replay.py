@@ -1,7 +1,6 @@
 """`autotune replay`"""
 
 import math
-import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import err, print_json, say, warn
+from autotune.cli.console import err, out, print_json, say, warn
 from autotune.errors import InputError
 
 _DEFAULT_IN_FLIGHT = 8
@@ -56,6 +55,7 @@ def replay(
     """
     from autotune.cli.background import interrupt_on_signals
     from autotune.cli.measured import print_pass
+    from autotune.cli.watch_view import explanation
     from autotune.core.gate import check_limits
     from autotune.core.objective import Objective
     from autotune.replay.calls import Sampling
@@ -88,7 +88,7 @@ def replay(
     levels = loads or (1 if kind == "speed" else _DEFAULT_IN_FLIGHT,)
     limit_s = parse_duration(duration, "--duration") if duration else None
     stall_s = parse_duration(stall_timeout, "--stall-timeout") if stall_timeout else DEFAULT_STALL_S
-    endpoint = connect(url, model, os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY"))
+    endpoint = connect(url, model)
     sampling = Sampling(max_tokens, temperature, endpoint.context())
     calls, warnings = prepare(rows, endpoint, kind, sampling, requests, output_tokens, seed or 0, bool(model))
     for warning in warnings:
@@ -98,12 +98,15 @@ def replay(
     passes, is_sound = [], True
     for load in (Load(kind, level, rows.has_sessions) for level in levels):
         say(f"Replaying {count(len(calls), 'request')} against {models}, at {load}.", "dim", to=err)
-        done, engine, problems = run_pass(endpoint, calls, load, stall_s, limit_s)
+        done, engine, found, problems = run_pass(endpoint, calls, load, stall_s, limit_s)
         metrics, limits = done.metrics, check_limits(done, objective.slos)
         passes.append(asdict(metrics) | {"engine": engine and asdict(engine), "load_kind": kind, "load": load.level})
         passes[-1] |= {"limits": [asdict(each) for each in limits], "models": dict(mix)}
+        passes[-1] |= {"diagnosis": found and {"limiter": found.limiter, **asdict(found)}}
         if not json:
             print_pass(metrics, engine, limits, title=str(load) if len(levels) > 1 else None)
+        if found and found.findings and not json:
+            out.print(explanation(found), soft_wrap=not out.is_terminal)
         for problem in problems:
             warn(problem)
         is_whole = not metrics.failed and (bool(limit_s) or not metrics.cut_off)

@@ -14,10 +14,10 @@ def report(
     name: o.Name = None,
     out: Annotated[
         str | None,
-        Option(metavar="FILE", help="Default autotune-report.html, or autotune-trials.csv. `-` is stdout."),
+        Option(metavar="FILE", help="Default autotune-report.html or .md, or autotune-trials.csv. `-` is stdout."),
     ] = None,
     format: Annotated[
-        str | None, Option(metavar="NAME", help="html, or csv for the trials. Default: by the file's ending.")
+        str | None, Option(metavar="NAME", help="html, csv or markdown. Default: by the file's ending.")
     ] = None,
     goal: o.Goal = None,
     latency: o.Latency = None,
@@ -25,7 +25,7 @@ def report(
     target_rate: o.TargetRate = None,
     price: o.Price = None,
 ) -> None:
-    """Write a study's review as one offline HTML file, or its trials as CSV."""
+    """Write a study's review as one offline HTML file or a pull request's text, or its trials as CSV."""
     from autotune.cli.stored import read_study
     from autotune.report.output import format_for, render, write
 

@@ -52,6 +52,9 @@ def run(
             rich_help_panel=o.ENGINE,
         ),
     ] = None,
+    manifest: o.Manifest = None,
+    service: o.Service = None,
+    volume: o.Volume = None,
     vllm: o.Vllm = None,
     gpus: o.Gpus = None,
     max_concurrency: Annotated[

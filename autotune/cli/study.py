@@ -35,6 +35,9 @@ def study(
     model: Annotated[
         str | None, Option(metavar="NAME", help="Short for `-- vllm serve NAME`.", rich_help_panel=o.ENGINE)
     ] = None,
+    manifest: o.Manifest = None,
+    service: o.Service = None,
+    volume: o.Volume = None,
     vllm: o.Vllm = None,
     gpus: o.Gpus = None,
     parallel: Annotated[

@@ -11,6 +11,7 @@ from autotune.engine.adapters import adapters_of
 from autotune.engine.command import ServeCommand
 from autotune.engine.devices import on_any_devices, visible_devices
 from autotune.engine.space import Space
+from autotune.manifest.service import Manifest
 from autotune.replay.load import LoadKind
 from autotune.workload import ReadOptions
 
@@ -120,6 +121,8 @@ class Spec:
     """How its trials' throughput was worked out. The store brings another up to date before anything is measured."""
 
     # A later run may change these.
+    manifest: Manifest | None = None
+    """The file that the command came from, which an export can patch."""
     objective: Objective
     floor: int
     stall_timeout: float

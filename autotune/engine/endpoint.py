@@ -2,17 +2,22 @@
 
 import http.client
 import json
+import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from autotune.errors import InputError
 
 _NAMES = {
     "num_requests_running": "running",
     "num_requests_waiting": "waiting",
+    "num_requests_waiting_by_reason": "deferred",
     "kv_cache_usage_perc": "kv_use",
     "num_preemptions_total": "preemptions",
     "prompt_tokens_total": "prompt_tokens",
@@ -35,6 +40,7 @@ _WANTED = tuple(f"vllm:{name}{after}" for name in _NAMES for after in "{ ")
 class Counters:
     running: float = 0
     waiting: float = 0
+    deferred: float = 0
     kv_use: float = 0
     preemptions: float = 0
     prompt_tokens: float = 0
@@ -58,6 +64,8 @@ def parse_metrics(text: str) -> Counters | None:
                 position = int(sample.labels.get("position", 0))
                 accepted[position] = accepted.get(position, 0) + sample.value
                 continue
+            if name == "deferred" and sample.labels.get("reason") != name:
+                continue
             before = totals.get(name, 0)
             totals[name] = max(before, sample.value) if name == "kv_use" else before + sample.value
     return Counters(**totals, accepted=tuple(accepted[at] for at in sorted(accepted))) if totals else None
@@ -79,6 +87,23 @@ class Endpoint:
     """Ends in /v1."""
     model: str = ""
     api_key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def at(cls, url: str, option: str, *variables: str) -> "Endpoint":
+        """The address that the user gave to `option`, with the key of the first of `variables` that is set."""
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable or "@" in parts.netloc or parts.query or parts.fragment:
+            raise InputError(
+                f"{option} is not a plain address.", f"Write it like http://HOST:PORT, with any key in {variables[0]}."
+            )
+        key = next(filter(None, map(os.environ.get, variables)), None)
+        if key and not (key.isascii() and key.isprintable()):
+            raise InputError("The API key holds a character that HTTP cannot carry.", f"Check {variables[0]}.")
+        return cls(url.rstrip("/").removesuffix("/v1") + "/v1", api_key=key)
 
     def fetch(self, path: str, body: object = None, timeout: float = 5) -> tuple[int, bytes]:
         """The status and content at a path from the server's root. Status 0 means no answer."""

@@ -14,9 +14,9 @@ ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*\})*\}"
 VARIABLE = re.compile(rf"\$[\w@*]\w*|{_BRACED}")
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
-_OPERATOR = r"&&|&>>?|\d?>&\d|\d?>>?|[;|&<]"
-_TOKEN = re.compile(
-    rf"""\\\r?\n|\#[^\n]*|\n|{_OPERATOR}|(?:{_QUOTED}|{_BRACED}|\\\r\n|\\.|[^\s'"\\;|&<>])+|\S""", re.DOTALL
+OPERATOR = r"&&|&>>?|\d?>&\d|\d?>>?|[;|&<]"
+TOKEN = re.compile(
+    rf"""\\\r?\n|\#[^\n]*|\n|{OPERATOR}|(?:{_QUOTED}|{_BRACED}|\\\r\n|\\.|[^\s'"\\;|&<>])+|\S""", re.DOTALL
 )
 _PART = re.compile(rf"""{_QUOTED}|\\\r\n|\\.|(?:{_BRACED}|[^'"\\])+""", re.DOTALL)
 _EXPANDABLE = re.compile(rf"""\\\r?\n|\\([$`"\\])|({VARIABLE.pattern})|(\$\(|`)""")
@@ -35,7 +35,7 @@ def split_words(text: str, variables: Mapping[str, str] | None = None) -> list[s
     for at, token in enumerate(tokens):
         if token in ("\n", ";", "&&") and all(word == "export" or ASSIGNMENT.match(word) for word in words):
             known |= dict(word.split("=", 1) for word in words if word != "export")
-        elif re.fullmatch(_OPERATOR, token):
+        elif re.fullmatch(OPERATOR, token):
             if not _ENDING.fullmatch("".join(f"{each}\0" for each in tokens[at:] if each != "\n")):
                 raise _only_a_shell(token)
             break
@@ -72,7 +72,7 @@ def value_of(reference: str, variables: Mapping[str, str]) -> str:
 
 
 def _tokens(text: str) -> list[str]:
-    tokens = [token for token in _TOKEN.findall(text) if not token.startswith("#") and token.rstrip() != "\\"]
+    tokens = [token for token in TOKEN.findall(text) if not token.startswith("#") and token.rstrip() != "\\"]
     if quote := next((token for token in tokens if token in ("'", '"')), None):
         raise InputError(f"The command has a {quote} that is never closed.", "Check its quotes.")
     return tokens

@@ -5,12 +5,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from autotune.engine.endpoint import Endpoint
 from autotune.engine.secrets import Scrubber
 from autotune.engine.shape import is_harmony
 from autotune.errors import InputError
+from autotune.monitor.diagnosis import Diagnosis, diagnose
+from autotune.monitor.scraping import Scraper
+from autotune.monitor.snapshot import snapshot_of
 from autotune.replay.calls import Call, Sampling, cycle, fit_to_context, make_calls, make_slots, too_long, whole_answers
 from autotune.replay.client import Pass, Replay
 from autotune.replay.load import Load, LoadKind
@@ -24,21 +26,9 @@ from autotune.workload import Workload
 _MOST_BY_DEFAULT = 10_000
 
 
-def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError(
-            "--url is not a plain address.",
-            "Write it like http://127.0.0.1:8000/v1, with any key in VLLM_API_KEY.",
-        )
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise InputError("The API key holds a character that HTTP cannot carry.", "Check VLLM_API_KEY.")
-    url = url.rstrip("/").removesuffix("/v1") + "/v1"
-    endpoint = Endpoint(url, api_key=api_key)
+def connect(url: str, model: str | None) -> Endpoint:
+    endpoint = Endpoint.at(url, "--url", "VLLM_API_KEY", "OPENAI_API_KEY")
+    url = endpoint.url
     status, _ = endpoint.fetch("/v1/models", timeout=10)
     if status == 0:
         raise InputError(f"Nothing answers at {url}.", "Start the server and wait until it is ready, or check --url.")
@@ -49,7 +39,7 @@ def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
         raise InputError(f"{url} lists no models (HTTP {status}).", "Check --url, or name the model with --model.")
     if model and served and model not in served:
         raise InputError(f"{url} does not serve {model}.", f"It serves: {', '.join(served)}.")
-    return Endpoint(url, model or served[0], api_key)
+    return replace(endpoint, model=model or served[0])
 
 
 def prepare(
@@ -97,9 +87,10 @@ def prepare(
 
 def run_pass(
     endpoint: Endpoint, calls: Sequence[Call], load: Load, stall_s: float, limit_s: float | None
-) -> tuple[Pass, EngineUse | None, list[str]]:
-    """The result, the server's own view of it, and whatever makes the figures doubtful."""
-    problems, watch = [], EngineWatch(endpoint)
+) -> tuple[Pass, EngineUse | None, Diagnosis | None, list[str]]:
+    """The result, the server's own view of it, what limited that, and whatever makes the figures doubtful."""
+    problems, watch, scraper = [], EngineWatch(endpoint), Scraper(endpoint)
+    scraper.scrape()
     with Replay(endpoint, calls, load) as replay:
         began = time.monotonic()
         while not replay.wait(0.05) and (limit_s is None or time.monotonic() - began < limit_s):
@@ -133,4 +124,12 @@ def run_pass(
         )
     if metrics.kept_up is False:
         problems.append("The server fell behind the arrivals, so its latency grows with the length of the pass.")
-    return result, use, problems
+    return result, use, _diagnosis(scraper, watch), problems
+
+
+def _diagnosis(scraper: Scraper, watch: EngineWatch) -> Diagnosis | None:
+    """Histograms are read only before and after. An earlier pass's hits say nothing of this one's."""
+    if scraper.scrape():
+        return None
+    snapshot = snapshot_of(scraper.replica)
+    return diagnose([replace(snapshot, looks=watch.looks or snapshot.looks, usual_hit_rate=None)])

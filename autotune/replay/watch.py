@@ -8,6 +8,7 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from autotune.engine.endpoint import Counters, Endpoint
+from autotune.monitor.snapshot import Look
 from autotune.replay.metrics import BUSY_SHARE, Metrics
 
 if TYPE_CHECKING:  # Commands that only read a study are spared the openai client's import.
@@ -37,6 +38,8 @@ class EngineUse:
     """The share of drafts whose token was accepted, at each position."""
     drafted_share: float = 0
     """Of a request's steps, those that had drafts."""
+    peak_deferred: int = 0
+    """Requests that the scheduler passed over, as it does those whose adapter has no slot."""
 
     @property
     def is_full(self) -> bool:
@@ -73,6 +76,10 @@ class EngineWatch:
             self._state, self._moved = state, now
         return now - self._moved
 
+    @property
+    def looks(self) -> tuple[Look, ...]:
+        return tuple(Look(each.running, each.waiting, each.kv_use, each.deferred) for each in self._seen)
+
     def use(self) -> EngineUse | None:
         first, last = self._first, self._endpoint.counters()
         if not first or not (seen := [*self._seen, last] if last else self._seen):
@@ -98,4 +105,5 @@ def engine_use(first: Counters, seen: Sequence[Counters]) -> EngineUse:
         request_kv_use=median(shares) if shares else None,
         acceptance=tuple(each / drafts for each in accepted) if drafts else (),
         drafted_share=drafts / max(steps, drafts, 1),
+        peak_deferred=int(max(each.deferred for each in seen)),
     )

@@ -1,8 +1,9 @@
-"""What limits a workload. Whatever names a bottleneck takes it from here."""
+"""What limits a study's workload: the diagnosis of its metrics, with what the client and the other trials add."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from autotune.core.measurement import Measurement
@@ -14,6 +15,8 @@ from autotune.engine.memory import DEFAULT_SHARE, KV_BYTES, SHARE
 from autotune.engine.rules import DATA
 from autotune.estimates.batch import cached_share, family
 from autotune.estimates.priors import evicts, fills_cache
+from autotune.monitor.diagnosis import Diagnosis, diagnose
+from autotune.monitor.snapshot import Look, Snapshot
 from autotune.replay.watch import client_holds_back
 from autotune.report.blame import blames
 from autotune.report.text.beyond import Beyond, beyond
@@ -23,10 +26,17 @@ from autotune.verdict.front import nearest_miss
 from autotune.verdict.judge import judge
 
 Limiter = Literal[
-    "the client", "KV capacity", "the sequence limit", "the arrival rate", "prefill", "decode", "prefill and decode"
+    "the client",
+    "KV capacity",
+    "adapter slots",
+    "the sequence limit",
+    "the arrival rate",
+    "rejected drafts",
+    "prefill",
+    "decode",
+    "prefill and decode",
 ]
 
-_DEFAULT_SEQS = (128, 256, 1024)
 # Two passes that the same arrivals or the same client hold back differ by less in throughput.
 _SAME_RATE = 1.15
 
@@ -60,12 +70,14 @@ def bottleneck(study: Study, trial: Measurement) -> Bottleneck:
     least = min(most, _prefill_floor(study, result))
     findings: dict[Limiter, tuple[bool, str]] = {
         "KV capacity": _cache(study, trial),
+        **_if_found(trial, "adapter slots"),
         "the sequence limit": _sequences(study, trial),
         "the client": _client(study, result),
     }
     # For capacity the question is what keeps the arrivals from rising.
     if study.traffic.has_arrivals and not study.seeks_capacity:
         findings["the arrival rate"] = _arrivals(study, trial)
+    findings |= _if_found(trial, "rejected drafts")
     findings["prefill"] = (
         least > 0.5,
         f"{metrics.prompt_tokens:,} prompt tokens{_hits(result)}; median first-token time "
@@ -94,6 +106,10 @@ def _explained(study: Study, trial: Measurement, limiter: Limiter) -> tuple[str,
             return _why_cache(study, trial), _larger_cache(study, trial).text or _more_load(
                 study, trial
             ).danger or untried
+        case "adapter slots" | "rejected drafts":
+            found = _diagnosis(trial).finding(limiter)
+            assert found
+            return found.evidence, found.advice
         case "the sequence limit":
             meaning = "More requests were in flight than --max-num-seqs lets the engine run, so the rest queued."
             untried = "A higher value was not tried with these flags. It would admit them, with slower tokens."
@@ -116,6 +132,30 @@ def _explained(study: Study, trial: Measurement, limiter: Limiter) -> tuple[str,
                 "" if study.traffic.has_arrivals else "Requests share each step, so more at once may raise throughput."
             )
             return meaning, _more_load(study, trial).text or _more_sequences(study, trial).danger or untried
+
+
+def _diagnosis(trial: Measurement) -> Diagnosis:
+    """What the engine's own metrics say. Only their peaks are stored."""
+    if not (use := trial.result.engine):
+        return diagnose([])
+    command = trial.command
+    snapshot = Snapshot(
+        looks=(Look(use.peak_running, use.peak_waiting, use.peak_kv_use, use.peak_deferred),),
+        requests=trial.result.metrics.completed,
+        preemptions=use.preemptions,
+        acceptance=fmean(use.acceptance) if use.acceptance else None,
+        drafted_share=use.drafted_share,
+        max_sequences=_places(trial),
+        max_loras=(command.number("max-loras") or 1) if command.get("enable-lora") else None,
+    )
+    return diagnose([snapshot])
+
+
+def _if_found(
+    trial: Measurement, cause: Literal["adapter slots", "rejected drafts"]
+) -> dict[Limiter, tuple[bool, str]]:
+    found = _diagnosis(trial).finding(cause)
+    return {cause: (True, found.evidence)} if found else {}
 
 
 def _cache(study: Study, trial: Measurement) -> tuple[bool, str]:
@@ -151,13 +191,15 @@ def _sequences(study: Study, trial: Measurement) -> tuple[bool, str]:
     return True, text
 
 
+def _places(trial: Measurement) -> float:
+    return (trial.command.number(SEQS) or 0) * (trial.command.number(DATA) or 1)
+
+
 def _is_at_limit(trial: Measurement) -> bool:
     engine, in_flight = trial.result.engine, trial.result.metrics.peak_in_flight
-    places = (trial.command.number(SEQS) or 0) * (trial.command.number(DATA) or 1)
     if not engine or not engine.peak_running:
-        return in_flight > places > 0
-    reached = engine.peak_running >= places if places else engine.peak_running in _DEFAULT_SEQS
-    return reached and engine.peak_waiting > 0 and in_flight > engine.peak_running
+        return in_flight > _places(trial) > 0
+    return in_flight > engine.peak_running and bool(_diagnosis(trial).finding("the sequence limit"))
 
 
 def _client(study: Study, result: Result) -> tuple[bool, str]:

@@ -11,26 +11,29 @@ from autotune.files import write_whole
 from autotune.report.table import HEADER_START, trials_csv
 from autotune.store.store import Store
 
-DEFAULT_FILES = {"html": "autotune-report.html", "csv": "autotune-trials.csv"}
+DEFAULT_FILES = {"html": "autotune-report.html", "csv": "autotune-trials.csv", "markdown": "autotune-report.md"}
+_BY_ENDING = {".csv": "csv", ".md": "markdown"}
 _PAGE_ENDINGS = (".html", ".htm")
-_OUR_STARTS = (b"<!doctype html>\n<!-- autotune report", HEADER_START.encode())
+_OUR_STARTS = (b"<!doctype html>\n<!-- autotune report", HEADER_START.encode(), b"<!-- autotune report")
 
 
 def format_for(out: str | Path | None, format: str | None) -> str:
-    chosen = format or ("csv" if Path(out or "").suffix.lower() == ".csv" else "html")
+    chosen = format or _BY_ENDING.get(Path(out or "").suffix.lower(), "html")
     if chosen not in DEFAULT_FILES:
-        raise InputError(f"--format cannot be {format!r}.", "Use html or csv.")
+        raise InputError(f"--format cannot be {format!r}.", "Use html, csv or markdown.")
     return chosen
 
 
 def render(study: Study, store: Store, format: str) -> bytes:
     from autotune.report.html import page
+    from autotune.report.markdown import pull_request
 
-    return (trials_csv(study) if format == "csv" else page(study, store)).encode(errors="backslashreplace")
+    text = page(study, store) if format == "html" else trials_csv(study) if format == "csv" else pull_request(study)
+    return text.encode(errors="backslashreplace")
 
 
 def write(study: Study, store: Store, out: str | Path | None, format: str | None = None) -> Path:
-    endings, format = () if format else (*_PAGE_ENDINGS, ".csv"), format_for(out, format)
+    endings, format = () if format else (*_PAGE_ENDINGS, *_BY_ENDING), format_for(out, format)
     return write_beside([(study, store)], out or DEFAULT_FILES[format], lambda: render(study, store, format), endings)
 
 

@@ -14,7 +14,8 @@ from autotune.engine.secrets import Secrets, hide_secrets
 from autotune.engine.space import parse_space
 from autotune.errors import InputError
 from autotune.guard.budget import Accountant
-from autotune.study.options import Options, model_beside
+from autotune.manifest.launching import command_of
+from autotune.study.options import Options, manifest_of, model_beside
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class Given:
 
 
 def read_given(options: Options, study_file: Path | None, named_model: str | None = None) -> Given:
-    """Takes the baseline from a command, a model, or the model that the workload names."""
+    """Takes the baseline from a manifest, a command, a model, or the model that the workload names."""
     folder = study_file.parent if study_file else Path()
-    if options.command:
+    if manifest := manifest_of(options):
+        written, warnings = command_of(manifest, on_local_engine=bool(options.vllm))
+    elif options.command:
         written, warnings = parse_command(options.command, folder)
     elif model := options.model or named_model:
         written, warnings = ServeCommand(model), []

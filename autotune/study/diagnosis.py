@@ -56,12 +56,12 @@ class Diagnosis:
 
 def diagnose(options: Options, described: str | None, tell: Callable[[str], None]) -> Diagnosis:
     machine = described_machine(described) if described else None
-    if (machine or options.workload) and not options.command:
+    if (machine or options.workload) and not options.names_engine:
         raise InputError("There is no command to check.", "Give it after `--`: autotune doctor -- vllm serve MODEL")
     models = read_workload(Path(options.workload), reading(options)).models if options.workload else {}
-    given = read_given(options if options.command else replace(options, model="MODEL"), None)
+    given = read_given(options if options.names_engine else replace(options, model="MODEL"), None)
     command = given.written if machine else given.command
-    found = Diagnosis(command if options.command else None, given.secrets, warnings=list(given.warnings))
+    found = Diagnosis(command if options.names_engine else None, given.secrets, warnings=list(given.warnings))
     installation = _installation(command, options, found, tell, here=not machine)
     flags = installation.flags if installation else None
     command = spelt_out(command, flags or ())
@@ -75,10 +75,10 @@ def diagnose(options: Options, described: str | None, tell: Callable[[str], None
     found.budget = [("Machine", f"{described or machine.hardware}. {kind}.")]
     found.budget += [("Host", f"{format_size(machine.available)} available, with a floor of {format_size(floor)}")]
     token = hub_token(given.command, given.secrets)
-    shape = _shape(command, token, found, here=not described) if options.command else None
+    shape = _shape(command, token, found, here=not described) if options.names_engine else None
     if not described:
-        found.add(check_machine(machine, command if options.command else None, shape))
-    if options.command:
+        found.add(check_machine(machine, command if options.names_engine else None, shape))
+    if options.names_engine:
         usable = _without_faults(command, flags, shape, machine, found)
         # Another machine's vLLM is not known to be like this one's.
         named = {name: read_own_drafter(command, token)} if (name := drafting_model(command)) else {}

@@ -39,7 +39,7 @@ from autotune.store.store import Store, study_specs
 from autotune.study.baseline import read_given
 from autotune.study.listener import Listener
 from autotune.study.named import check_words, digest_of, names_of, read_named
-from autotune.study.options import Options, complete, reading
+from autotune.study.options import Options, complete, manifest_of, reading
 from autotune.study.placement import Placement, RayPlacement
 from autotune.units import count, parse_duration
 from autotune.workload import ReadOptions, Workload, read_workload
@@ -84,7 +84,7 @@ def take_in_study(options: Options, listener: Listener, stack: contextlib.ExitSt
 
 def completed(options: Options, listener: Listener) -> tuple[Options, Path, Path | None]:
     """With the workload, and the study file if the command is that file's."""
-    own_command = bool(options.command or options.model)
+    own_command = options.names_engine
     options, study_file = complete(options)
     if study_file:
         listener.note(f"Reading {study_file}.")
@@ -164,6 +164,7 @@ def take_in_workload(
         fingerprints=fingerprints(secrets),
         baseline=command,
         job=job,
+        manifest=manifest_of(options),
         folder=str(Path.cwd()),
         unified=machine.unified,
         objective=objective,

@@ -16,6 +16,7 @@ from autotune.core.objective import GoalName
 from autotune.core.spec import DEFAULT_START_S
 from autotune.engine.command import Value
 from autotune.errors import InputError
+from autotune.manifest.service import Manifest
 from autotune.replay.load import Levels
 from autotune.replay.watch import DEFAULT_STALL_S
 from autotune.units import parse_duration
@@ -25,6 +26,11 @@ from autotune.workload.wording import extra_body_of, template_of
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 STUDY_FILE = "autotune.toml"
 _MAY_BE_SECRET = ("command", "model", "env", "db", "tune", "quality_check", "ray", "extra_body")
+_RIVALS = (
+    ("command", "model", "manifest"),
+    ("template", "template_file"),
+    ("concurrency", "speed", "rate", "own_load"),
+)
 _DURATIONS = ("budget", "stall_timeout", "start_timeout")
 
 
@@ -36,6 +42,9 @@ class Options:
     command: str | Sequence[str] | None = None
     """The `vllm serve` command that you run today, as one string or as its words."""
     model: str | None = None
+    manifest: Path | str | None = None
+    service: str | None = None
+    volume: str | Sequence[str] | None = None
     config: Path | str | None = None
     vllm: Path | str | None = None
     env: Mapping[str, Value] | None = None
@@ -90,6 +99,10 @@ class Options:
     ray: str | None = None
     retry: bool | None = None
 
+    @property
+    def names_engine(self) -> bool:
+        return bool(self.command or self.model or self.manifest)
+
     def __repr__(self) -> str:
         given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
         shown = (f"{name}={'...' if name in _MAY_BE_SECRET else repr(value)}" for name, value in given.items())
@@ -115,17 +128,26 @@ def reading(options: Options) -> ReadOptions:
     )
 
 
+def manifest_of(options: Options) -> Manifest | None:
+    volumes = (options.volume,) if isinstance(options.volume, str) else tuple(options.volume or ())
+    if not options.manifest and (options.service or volumes):
+        raise InputError("--service and --volume are for a manifest.", "Name it with --manifest FILE.")
+    if options.manifest and (options.command or options.model):
+        raise InputError("Both --manifest and a command or --model name the model.", "Give one of them.")
+    return Manifest(str(options.manifest), options.service, volumes) if options.manifest else None
+
+
 def complete(options: Options) -> tuple[Options, Path | None]:
     """Checks the options and fills their gaps from the study file, whose path is returned too."""
     options = _validated(asdict(options), lambda key: "--" + key.replace("_", "-"))
     if options.command and options.model:
         raise InputError("Both --model and a command name the model.", "Give one of them.")
     path = Path(options.config) if options.config else None
-    if not (path or options.command or options.model):
+    if not (path or options.names_engine):
         places = [Path(), *([Path(options.workload).parent] if options.workload else [])]
         path = next((place / STUDY_FILE for place in places if (place / STUDY_FILE).is_file()), None)
     stored, given = _read_study_file(path) if path else Options(), _given(options)
-    for rivals in (("command", "model"), ("template", "template_file"), ("concurrency", "speed", "rate", "own_load")):
+    for rivals in _RIVALS:
         if any(key in given for key in rivals):
             given = dict.fromkeys(rivals) | given
     return replace(_DEFAULTS, **(_given(stored) | given)), path
@@ -171,7 +193,7 @@ def _read_study_file(path: Path) -> Options:
         near = difflib.get_close_matches(key, known, n=1)
         remedy = f"Did you mean `{near[0].replace('_', '-')}`?" if near else "See `autotune study --help`."
         raise InputError(f"{where(key)} is not an option.", remedy)
-    for key in ("workload", "db", "vllm", "template_file", "extra_body"):
+    for key in ("workload", "db", "vllm", "manifest", "template_file", "extra_body"):
         is_path = isinstance(value := content.get(key), str) and "://" not in value and not value.startswith("{")
         if is_path and (key != "vllm" or "/" in content[key]):
             content[key] = path.parent / Path(content[key]).expanduser()

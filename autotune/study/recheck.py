@@ -13,12 +13,15 @@ from autotune.engine.installation import Installation, inspect_installation
 from autotune.engine.rules import gpus_used
 from autotune.engine.secrets import Secrets, complete_secrets, hub_token
 from autotune.errors import InputError
+from autotune.manifest.document import Document
+from autotune.manifest.launching import as_written, differences
+from autotune.manifest.reader import service_in
 from autotune.runner.workers.local import Worker
 from autotune.store.store import Store, study_specs
 from autotune.study.intake import Intake, facts_of
 from autotune.study.listener import Listener
 from autotune.study.named import check_words, digest_of, read_named
-from autotune.study.options import Options
+from autotune.study.options import Options, manifest_of
 from autotune.study.placement import Placement
 from autotune.study.recheck_terms import dead_flags, spec_of_check
 from autotune.study.revisit import as_found, on_engine, place, stored_study, stored_workload
@@ -38,6 +41,7 @@ def take_in_recheck(
 ) -> Intake:
     store, study = stored_study(options)
     stored, verdict = study.spec, _recommendation(study)
+    image = image or _image_of_manifest(study, verdict, options, listener)
     _require_kind_of_engine(stored, image, options)
     workload, read_with = _workload(store, study, options)
     check = check_words(options.quality_check, is_remote=bool(options.ray))
@@ -84,6 +88,22 @@ def _recommendation(study: Study) -> Verdict:
             "Resume it, or choose another with --name. `autotune list` shows them.",
         )
     return verdict
+
+
+def _image_of_manifest(study: Study, verdict: Verdict, options: Options, listener: Listener) -> str | None:
+    """Raises unless its command is one of the two that a check measures."""
+    if not (manifest := manifest_of(options)):
+        return None
+    service, given = service_in(Document.read(Path(manifest.path)), manifest.service), study.spec.given
+    measured = (given, given.with_settings(study.changes(verdict.winner.command)))
+    if changed := min((differences(as_written(service, manifest), each) for each in measured), key=len):
+        raise InputError(
+            f"{manifest.path} is neither what the study began with nor what it found: see {', '.join(changed)}.",
+            "Run a study of it, which starts from what this one learnt.",
+        )
+    if not given.container and not options.vllm:
+        listener.warn("The study ran on a local `vllm`, so the check does too, whatever the manifest's image.")
+    return service.image or None if given.container else None
 
 
 def _require_kind_of_engine(spec: Spec, image: str | None, options: Options) -> None:

@@ -78,7 +78,8 @@ def test_a_trial_has_our_name_and_is_published_on_loopback_only():
     command = parse("docker run -dit --name mine --restart always -p 8000:8000 -P --ipc host img m --port 5")
     text = as_trial(command, "ours", 5).shell()
     assert text.startswith("docker run --rm --name ours --oom-score-adj 1000 --volume autotune-cache-")
-    assert text.endswith(":/root/.cache --publish 127.0.0.1:5:5 -e VLLM_NO_USAGE_STATS=1 img m --port 5 --host 0.0.0.0")
+    assert ":/root/.cache --shm-size " in text
+    assert text.endswith(" --publish 127.0.0.1:5:5 -e VLLM_NO_USAGE_STATS=1 img m --port 5 --host 0.0.0.0")
 
 
 def test_on_the_hosts_network_the_engine_itself_binds_to_loopback():

@@ -68,7 +68,7 @@ def run(endpoint, calls, load=ONE):
 
 def test_counts_equal_the_servers_counters(server):
     requests = [*chats(5), Request(line=6, index=5, prompt="Once upon a time")]
-    result, engine, _ = run_pass(server, calls_of(requests, 50), Load("concurrency", 3), 60, None)
+    result, engine, _, _ = run_pass(server, calls_of(requests, 50), Load("concurrency", 3), 60, None)
     metrics = result.metrics
     assert (metrics.completed, metrics.failed, metrics.peak_in_flight) == (6, 0, 3)
     assert (metrics.output_tokens, metrics.prompt_tokens) == (300, engine.prompt_tokens)
@@ -149,7 +149,7 @@ def test_unfinished_requests_are_cut_off_with_their_tokens_counted(server):
 
 def test_a_stall_is_seen_although_health_is_good(tmp_path):
     with fake(tmp_path, faults=[{"kind": "stall"}]) as endpoint:
-        result, _, problems = run_pass(endpoint, calls_of(chats(1)), ONE, 0.3, None)
+        result, _, _, problems = run_pass(endpoint, calls_of(chats(1)), ONE, 0.3, None)
         assert endpoint.fetch("/health")[0] == 200
     assert "stalled" in problems[0]
     assert result.metrics.cut_off == 1
@@ -158,14 +158,14 @@ def test_a_stall_is_seen_although_health_is_good(tmp_path):
 def test_a_first_token_may_take_longer_than_the_stall_timeout(tmp_path, monkeypatch):
     monkeypatch.setattr("autotune.replay.watch._INTERVAL_S", 0.05)
     with fake(tmp_path, faults=[{"kind": "slow_prefill", "seconds": 1.5}]) as endpoint:
-        result, _, _ = run_pass(endpoint, calls_of(chats(1)), ONE, 0.8, None)
+        result, _, _, _ = run_pass(endpoint, calls_of(chats(1)), ONE, 0.8, None)
     assert result.metrics.completed == 1
     assert result.metrics.ttft.p50 >= 1.5
 
 
 def test_a_full_kv_cache_is_recorded_and_fails_nothing(tmp_path):
     with fake(tmp_path, "--max-model-len", "256", kv_tokens=400) as endpoint:
-        result, engine, _ = run_pass(endpoint, calls_of(chats(6), 150), Load("concurrency", 6), 60, None)
+        result, engine, _, _ = run_pass(endpoint, calls_of(chats(6), 150), Load("concurrency", 6), 60, None)
     assert result.metrics.completed == 6
     assert engine.preemptions > 0
 
@@ -189,7 +189,7 @@ def test_a_slow_client_shows_in_latency_and_lag_and_is_named(server, monkeypatch
         return post(*arguments, **keywords)
 
     monkeypatch.setattr(client.Client, "post", slow_post)
-    result, _, problems = run_pass(server, calls_of(chats(4, arrival=0)), Load("speed", 1), 60, None)
+    result, _, _, problems = run_pass(server, calls_of(chats(4, arrival=0)), Load("speed", 1), 60, None)
     assert all(0.1 * timing.line <= timing.lag < timing.ttft for timing in result.timings)
     assert any("client was the bottleneck" in problem for problem in problems)
 
@@ -260,7 +260,7 @@ def test_proxy_variables_are_ignored(server, monkeypatch):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    result, engine, _ = run_pass(server, calls_of(chats(1)), ONE, 60, None)
+    result, engine, _, _ = run_pass(server, calls_of(chats(1)), ONE, 60, None)
     assert result.metrics.output_tokens == engine.output_tokens == 8
 
 

@@ -48,7 +48,7 @@ def replayed(drops, reset=False):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         stack.callback(server.shutdown)
         endpoint = Endpoint(f"http://127.0.0.1:{server.server_port}/v1", "m")
-        result, _, problems = run_pass(endpoint, calls, Load("concurrency", 1), 60, None)
+        result, _, _, problems = run_pass(endpoint, calls, Load("concurrency", 1), 60, None)
     return result.metrics, " ".join(problems)
 
 

@@ -31,7 +31,7 @@ def endpoint(real_server):
 
 def run(endpoint, requests, tokens, in_flight=4):
     slots = make_slots(requests, endpoint, tokens)
-    result, engine, _ = run_pass(
+    result, engine, _, _ = run_pass(
         endpoint, make_calls(requests, slots, Sampling()), Load("concurrency", in_flight), 300, None
     )
     assert [timing.error for timing in result.timings] == [None] * len(requests)

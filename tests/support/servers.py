@@ -1,14 +1,18 @@
-"""Real servers for the tests, on loopback: PostgreSQL and the nodes of a Ray cluster."""
+"""Real servers for the tests, on loopback: PostgreSQL, Ray, Prometheus and Kubernetes' API."""
 
 import contextlib
 import itertools
+import json
 import os
 import secrets
 import signal
+import ssl
 import subprocess
 import tempfile
+import urllib.request
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
@@ -120,3 +124,88 @@ def cluster(**env):
         finally:
             for node in reversed(made.nodes):
                 made.kill(node)
+
+
+@contextlib.contextmanager
+def serving_until_left(command, ready_url, **options):
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+
+        def is_ready():
+            assert process.poll() is None, command
+            with contextlib.suppress(OSError), urllib.request.urlopen(ready_url, timeout=2, **options):
+                return True
+
+        try:
+            wait_for(is_ready, 120)
+            yield
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def prometheus(folder, urls=(), interval="1s", history=None):
+    """Yields the address of one that scrapes these servers. `history` is the past, in OpenMetrics' format."""
+    program = Path(subprocess.check_output([ROOT / "scripts/setup-prometheus"], text=True).strip())
+    targets = [{"targets": [urlsplit(url).netloc for url in urls], "labels": {"namespace": "chat"}}]
+    config = {
+        "global": {"scrape_interval": interval},
+        "scrape_configs": [{"job_name": "vllm", "static_configs": targets}],
+    }
+    (folder / "prometheus.json").write_text(json.dumps(config))
+    data, address = folder / "tsdb", f"127.0.0.1:{free_port()}"
+    if history:
+        (folder / "history").write_text(history)
+        backfill = ("tsdb", "create-blocks-from", "--max-block-duration=18h", "openmetrics", folder / "history", data)
+        subprocess.run([program.with_name("promtool"), *backfill], check=True, capture_output=True)
+    options = (
+        f"--config.file={folder}/prometheus.json",
+        f"--storage.tsdb.path={data}",
+        f"--web.listen-address={address}",
+    )
+    with serving_until_left([program, *options, "--storage.tsdb.retention.time=100y"], f"http://{address}/-/ready"):
+        yield f"http://{address}"
+
+
+def tool(program, package=None):
+    """From conda-forge. None if it cannot be had."""
+    found = subprocess.run([ROOT / "scripts/setup-tool", program, package or program], capture_output=True, text=True)
+    return found.stdout.strip() or None
+
+
+@contextlib.contextmanager
+def kubernetes(folder):
+    """An API server with no nodes. Yields the start of a `kubectl` command for it."""
+    store, peer, port = (free_port() for _ in range(3))
+    etcd, token = f"http://127.0.0.1:{store}", secrets.token_hex(16)
+    (folder / "tokens.csv").write_text(f"{token},tester,1,system:masters\n")
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True, capture_output=True)
+    peers = f"http://127.0.0.1:{peer}"
+    storing = [
+        *(tool("etcd"), f"--data-dir={folder}/etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"),
+        *(
+            f"--listen-peer-urls={peers}",
+            f"--initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
+        ),
+    ]
+    serving = [
+        *(tool("kube-apiserver", "kubernetes-server"), f"--etcd-servers={etcd}", f"--cert-dir={folder}"),
+        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
+        *(f"--secure-port={port}", f"--token-auth-file={folder}/tokens.csv", "--authorization-mode=RBAC"),
+        *(f"--service-account-{name}-file={folder}/key" for name in ("key", "signing-key")),
+        *("--service-account-issuer=test", "--disable-admission-plugins=ServiceAccount"),
+    ]
+    address = f"https://127.0.0.1:{port}"
+    with (
+        serving_until_left(storing, f"{etcd}/health"),
+        serving_until_left(serving, f"{address}/readyz", context=ssl._create_unverified_context()),
+    ):
+        client = tool("kubectl", "kubernetes-client")
+        yield [
+            client,
+            "--kubeconfig=/dev/null",
+            f"--cache-dir={folder}/cache",
+            f"--server={address}",
+            f"--token={token}",
+            "--insecure-skip-tls-verify",
+        ]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from autotune.errors import InputError
-from autotune.report.export import compose, json_object, systemd, vllm_yaml
+from autotune.report.export import compose, json_object, patch, systemd, vllm_yaml
 from autotune.report.export.recommendation import Recommendation, recommend
 
-__all__ = ["recommend", "render"]
+__all__ = ["patch", "recommend", "render"]
 
 _FORMATS: dict[str, Callable[[Recommendation], str]] = {
     "shell": lambda chosen: chosen.command.shell() + "\n",
@@ -19,5 +19,5 @@ _FORMATS: dict[str, Callable[[Recommendation], str]] = {
 
 def render(chosen: Recommendation, format: str) -> str:
     if format not in _FORMATS:
-        raise InputError(f"There is no export format {format!r}.", f"Use one of: {', '.join(_FORMATS)}.")
+        raise InputError(f"There is no export format {format!r}.", f"Use one of: {', '.join(_FORMATS)}, patch.")
     return _FORMATS[format](chosen)

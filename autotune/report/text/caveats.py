@@ -21,6 +21,7 @@ from autotune.verdict.answers import drift_at, is_unchecked
 from autotune.verdict.exclusions import weakness
 from autotune.verdict.judge import Verdict
 from autotune.verdict.news import fallen_checks, overturning_check
+from autotune.workload.formats import approximate
 
 LIVE_WARNING = "These flags were set in a running engine and never launched, so their memory use is unproven."
 SALT_WARNING = (
@@ -86,6 +87,8 @@ def about_flags(study: Study, trial: Measurement) -> list[str]:
             f"{cause}, and a drafter fares differently on such text, which often flatters speculation. "
             "Measure it on real prompts, with answers of their own length."
         )
+    if approximate.FORMAT.name in spec.workload.format.split("+"):
+        found.append(approximate.NOTICE)
     if needed := trial.command.needed:
         found.append(f"Set {', '.join(needed)} before you start it: autotune stores no value that may be secret.")
     return found + [f"With these flags vLLM warns: {text}" for text in _new_warnings(study, trial.command)]

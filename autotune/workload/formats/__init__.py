@@ -3,6 +3,7 @@
 from autotune.workload.formats import (
     agent,
     alpaca,
+    approximate,
     azure,
     batch,
     burstgpt,
@@ -17,6 +18,6 @@ from autotune.workload.formats import (
 )
 
 _CONTENT = (recording, batch, litellm, chat, sharegpt, mtbench, alpaca, plain)
-TRACES = tuple(module.FORMAT for module in (mooncake, azure, burstgpt, lengths))
+TRACES = tuple(module.FORMAT for module in (approximate, mooncake, azure, burstgpt, lengths))
 FORMATS = (*(module.FORMAT for module in _CONTENT), *TRACES, agent.FORMAT)
 """A row has the first format that it matches, so those with more telling fields come first."""

@@ -125,6 +125,9 @@ class EmulatedWorker(WorkerBase):
         for new in step.scheduled_new_reqs:
             self.answers[new.req_id] = Answer(new.prompt_token_ids, new.sampling_params, DEVICE.answer_tokens)
             self.answers[new.req_id].resume(len(new.prefill_token_ids or new.prompt_token_ids))
+            # A request may say how well a drafter guesses its text, in `vllm_xargs`.
+            own = new.sampling_params.extra_args or {}
+            self.answers[new.req_id].acceptance = own.get("acceptance", DEVICE.acceptance)
             computed[new.req_id] = new.num_computed_tokens
         # A preempted request comes back as a new one, except to the older runner.
         for request in getattr(cached, "resumed_req_ids", ()):
@@ -156,7 +159,7 @@ class EmulatedWorker(WorkerBase):
         if mask is not None:
             return [answer.next_within(mask, self._signs)]
         tokens = [answer.next()]
-        while len(tokens) <= self._drafts(request) and self.chance.random() < DEVICE.acceptance:
+        while len(tokens) <= self._drafts(request) and self.chance.random() < answer.acceptance:
             tokens.append(answer.next())
         return tokens
 
@@ -187,6 +190,9 @@ class EmulatedWorker(WorkerBase):
 
     def update_max_model_len(self, length):
         self.model_config.max_model_len = length
+
+    def add_lora(self, _):
+        return True
 
     def _nothing(self, *_, **__):
         pass
