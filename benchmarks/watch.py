@@ -45,7 +45,10 @@ Run = tuple[str, list[Flow]]
 
 def lanes() -> list[list[tuple[list[list[str]], list[Run]]]]:
     """Each lane has, in turn, the flags of some servers and the runs on them. The lanes run side by side."""
-    capped, small = ["--max-num-seqs", "8"], ["--num-gpu-blocks-override", "512", "--max-model-len", "4096"]
+    capped, small = (
+        ["--max-num-seqs", "8"],
+        ["--num-gpu-blocks-override", "512", "--block-size", "16", "--max-model-len", "4096"],
+    )
     drafting = ["--speculative-config", '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}']
     lora = ["--enable-lora", "--max-loras", "1", "--lora-modules", *(f"{name}=adapter" for name in ADAPTERS)]
     limits = [

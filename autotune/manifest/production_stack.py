@@ -41,6 +41,7 @@ def services(values: Node, others: list[Node]) -> Iterator[Service]:
             fixed_env={name: each.text for name, each in engine["configs"].entries.items()}
             | ({"HF_HOME": "/data"} if model["pvcStorage"] else {}),
             secrets={name: each["secretName"].text or "of the release" for name, each in secrets.items() if each},
+            written_secrets=[each.text for each in secrets.values() if each.text],
             gpus=gpus_of(model["resources"]) or model["requestGPU"].number(),
             memory=model["resources limits memory"].text or model["limitMemory"].text,
             mounts=mounts,

@@ -38,6 +38,8 @@ class Service:
     fixed_env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     """Variables that come from a Secret, beside those of `env`, with its name."""
+    written_secrets: list[str] = field(default_factory=list, repr=False)
+    """Those that a chart would put into a Secret."""
     gpus: int = 0
     memory: str = ""
     mounts: list[Mount] = field(default_factory=list)

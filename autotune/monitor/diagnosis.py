@@ -143,11 +143,10 @@ def _queue(snapshot: Snapshot) -> Finding | None:
     top = max(look.running for look in snapshot.looks)
     is_capped = _is_capped(snapshot, queued, top)
     if _lacks_slots(snapshot, queued, is_capped):
-        adapters = max(look.adapters for look in snapshot.looks)
-        wanted = f"{adapters} adapters had requests at once" if adapters else "More adapters had requests at once"
+        adapters = snapshot.adapters if snapshot.adapters > (snapshot.max_loras or 0) else 0
         return Finding(
             "adapter slots",
-            f"{wanted}, and --max-loras is {snapshot.max_loras:g}. {waited}.",
+            f"{waited}, while {adapters or 'the'} adapters took turns under --max-loras {snapshot.max_loras:g}.",
             f"Raise --max-loras{f' to {adapters}' * bool(adapters)}, or send each adapter to replicas of its own.",
         )
     if is_capped and (snapshot.step_tokens or 0) < _FULL_STEP:
@@ -188,11 +187,9 @@ def _lacks_slots(snapshot: Snapshot, queued: Sequence[Look], is_capped: bool) ->
     if not (slots := snapshot.max_loras):
         return False
     if any(look.deferred for look in queued):
-        return _mostly(
-            queued, [2 * look.deferred >= look.waiting and not 0 < look.adapters <= slots for look in queued]
-        )
-    is_busy = (snapshot.step_tokens or 0) >= _FULL_STEP
-    return not (is_capped or is_busy) and _mostly(queued, [look.adapters > slots for look in queued])
+        return _mostly(queued, [2 * look.deferred >= look.waiting and not 0 < look.adapters < slots for look in queued])
+    is_busy = is_capped or (snapshot.step_tokens or 0) >= _FULL_STEP
+    return not is_busy and snapshot.adapters > slots and _mostly(queued, [look.adapters >= slots for look in queued])
 
 
 def _uneven(snapshot: Snapshot, replicas: Sequence[Snapshot]) -> Finding | None:

@@ -17,7 +17,7 @@ class Look:
     deferred: float = 0
     """Of those that wait, the ones that the scheduler passed over."""
     adapters: int = 0
-    """Those that have requests, whether these run or wait."""
+    """Those that run. vLLM's front end hears of a request's adapter only with its first token."""
     time: float = 0
 
 
@@ -49,6 +49,8 @@ class Snapshot:
     max_sequences: float | None = None
     """No metric has it."""
     max_loras: float | None = None
+    adapters: int = 0
+    """All that ran at some time."""
 
 
 # Fewer say little of a cache or a drafter.
@@ -82,6 +84,7 @@ def snapshot_of(replica: s.Replica) -> Snapshot:
         acceptance=share([replica], s.ACCEPTED, s.DRAFTED),
         drafted_share=min(1, (replica.increase(s.DRAFTS) or 0) / gaps.count) if gaps.count else 1,
         max_loras=to_number(replica.label(s.ADAPTERS, "max_lora") or ""),
+        adapters=len(set[str]().union(*replica.active_adapters().values())),
     )
 
 

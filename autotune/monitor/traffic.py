@@ -70,21 +70,21 @@ def traffic_of(replicas: list[s.Replica]) -> Traffic:
         preemptions_per_request=preemptions / requests if requests else None,
         cache_hit_rate=share(replicas, s.HITS, s.QUERIES),
         acceptance=share(replicas, s.ACCEPTED, s.DRAFTED),
-        adapters=_adapters(replicas, [look.running + look.waiting for each in looks for look in each]),
+        adapters=_adapters(replicas, [look.running for each in looks for look in each]),
     )
 
 
-def _adapters(replicas: list[s.Replica], in_flight: list[float]) -> dict[str, float]:
-    """vLLM says only which adapters have requests. With random arrivals, a mean of n leaves none e^-n of the time.
+def _adapters(replicas: list[s.Replica], running: list[float]) -> dict[str, float]:
+    """vLLM says only which adapters run. With random arrivals, a mean of n leaves none e^-n of the time.
 
     Those that are never idle, and the base model, get equal parts of the rest.
     """
     moments = [names for each in replicas for names in each.active_adapters().values()]
     active = Counter(name for names in moments for name in names)
-    if not (active and any(in_flight)):
+    if not (active and any(running)):
         return {}
     rare = {
-        name: -log(1 - times / len(moments)) / fmean(in_flight)
+        name: -log(1 - times / len(moments)) / fmean(running)
         for name, times in active.items()
         if times < 0.95 * len(moments)
     }

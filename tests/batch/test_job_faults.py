@@ -21,6 +21,7 @@ def test_a_dropped_request_is_sent_again(project, fault):
 
 
 @pytest.mark.parametrize("kind", ["crash", "stall"])
+@pytest.mark.full
 def test_one_loss_of_the_engine_fails_no_row_and_lowers_the_load(project, kind):
     project.fake(step_s=0.01, faults=[{"kind": kind, "after": 30, "once": str(project.folder / "once")}])
     job(project, "--stall-timeout", "2s", "--max-concurrency", 16)
@@ -45,6 +46,7 @@ def test_a_row_that_kills_the_engine_is_isolated(project):
     assert_each_row_once(project)
 
 
+@pytest.mark.full
 def test_an_engine_that_every_row_kills_ends_the_job(project):
     project.fake(faults=[{"kind": "crash"}])
     assert "again and again" in job(project, status=1).stderr
@@ -89,6 +91,7 @@ def test_a_server_that_runs_already(project):
         assert "whose command autotune does not know" in invoke(project, command, status=2).stderr
 
 
+@pytest.mark.full
 def test_a_server_that_goes_away_ends_the_job_with_no_row_failed(project):
     project.write_workload({"text": f"Row {number}"} for number in range(3000))
     project.fake(step_s=0.01)

@@ -33,6 +33,7 @@ def test_after_a_signal(project, number):
     assert_each_row_once(project, 300)
 
 
+@pytest.mark.full
 def test_in_the_background(project):
     project.write_workload(ROWS * 10)
     project.fake(**SLOW)
@@ -48,6 +49,7 @@ def test_in_the_background(project):
     assert "`autotune run`" in project.show()["ending"]["text"]
 
 
+@pytest.mark.full
 def test_after_a_full_disk(project):
     """A limit on the size of files stands in for it. The store stays below that."""
     project.write_workload(ROWS)

@@ -63,6 +63,7 @@ def test_with_nothing_to_gain_in_time_it_is_a_full_queue(scenario):
     assert job.world.now < 1.05 * plain_job_s(scenario)
 
 
+@pytest.mark.full
 def test_a_head_that_loses_is_dropped():
     job = SimulatedJob(OWNER.but(engine={"acceptance": (0.05, 0.01, 0, 0, 0)})).run()
     assert [bool(drafter_of(each.command)) for each in job.study.launches] == [False, True, False]
@@ -80,6 +81,7 @@ def test_a_low_limit_on_sequences_is_raised():
     assert job.study.launches[-1].command.number(SEQS) >= 96
 
 
+@pytest.mark.full
 def test_the_load_comes_down_from_a_cliff():
     assert judge(SimulatedJob(with_rows(CLIFF, 4000)).run().study).load in (24, 32)
 
@@ -95,6 +97,7 @@ def test_memory_that_runs_out_above_some_batch_trips_once():
 
 @pytest.mark.parametrize(("age", "most_launches"), [(0, 4), (200, 10)])
 @pytest.mark.parametrize("failure", [Failure("failed", "crash", "It died."), Failure("unsafe", "GPU memory", "Full.")])
+@pytest.mark.full
 def test_a_row_that_kills_the_engine_costs_a_few_launches_and_no_speed_afterwards(age, most_launches, failure):
     def fault(command, batcher):
         return (

@@ -37,6 +37,7 @@ def pasted(project, *options, image=("serves",)):
 
 
 @pytest.mark.parametrize("image", [("serves",), pytest.param(("plain", "vllm", "serve"), marks=pytest.mark.full)])
+@pytest.mark.full
 def test_a_study_runs_in_containers_and_exports_the_same_form(project, docker, image):
     project.env["VLLM_ON_THE_HOST"] = "1"
     options = ("-dit", "--name", "mine", "-p", "8000:8000", "-e", f"VLLM_API_KEY={KEY}", "-e", f"MINE=a{KEY}")

@@ -154,6 +154,16 @@ def test_what_an_anchor_shares_is_not_patched(tmp_path):
         patch.set_flags({"max-num-seqs": 64})
 
 
+def test_no_secret_of_the_file_is_shown(tmp_path):
+    (patch := patch_of(tmp_path, "values.yaml")).set_replicas(5)
+    assert "+    replicaCount: 5\n     requestGPU: 1\n" in (text := render(patch))
+    assert "hf_abc" not in text
+    patch = patch_of(tmp_path, "pod.yaml", lambda text: text.replace('"--enforce-eager"', '"--api-key", "hunter2"'))
+    patch.set_flags({"max-num-seqs": 64})
+    with pytest.raises(InputError, match="would show it"):
+        render(patch)
+
+
 @pytest.mark.full
 def test_kubernetes_and_helm_take_the_patched_files(tmp_path):
     if not (helm := servers.tool("helm", "kubernetes-helm")):

@@ -67,3 +67,13 @@ def test_the_plan_predicts_the_gain_before_the_search():
     said = dict(detail(study.with_entries([replace(study.spec, trials=None)]), study.work, simulation.planner))["Gain"]
     verdict = judge(simulation.run(trials=None))
     assert int(re.search(r"about (\d+) times", said)[1]) == pytest.approx(verdict.decision.gain.ratio, rel=0.25)
+
+
+@pytest.mark.parametrize(("rows", "points_to_run"), [(100, True), (10_000_000, False)])
+def test_a_plan_that_cannot_pay_on_its_file_points_to_run(rows, points_to_run):
+    scenario = with_worth({}, engine=QUIET, baseline={SEQS: 2}, options={"space": {}, "loads": (), "requests": 64})
+    study = (simulation := Simulation(scenario)).run(trials=1)
+    file = replace(study.spec.workload, synthetic=False, requests=rows)
+    study = study.with_entries([replace(study.spec, trials=None, workload=file)])
+    said = dict(detail(study, study.work, simulation.planner))
+    assert ("`autotune run`" in said.get("Payback", "")) == points_to_run

@@ -43,10 +43,10 @@ def test_a_choice_of_the_wrong_type_is_bad_input(study, given):
         study.choose(**given)
 
 
-@pytest.mark.parametrize("name", ["r.md", "r.PDF", "r.json", "r.xlsx", "r.html.gz"])
+@pytest.mark.parametrize("name", ["r.PDF", "r.json", "r.xlsx", "r.html.gz"])
 def test_an_ending_that_names_another_format_is_refused_with_the_choices(project, study, name):
     stderr = invoke(project, "report", "--out", name, status=2).stderr
-    assert ("End its name with .html, .htm or .csv" in stderr, (project.folder / name).exists()) == (True, False)
+    assert ("End its name with .html, .htm, .csv or .md" in stderr, (project.folder / name).exists()) == (True, False)
 
 
 def test_a_comparison_is_only_a_page(project, study):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from autotune.core.study import Study
 from autotune.engine.command import Settings, describe_settings
+from autotune.engine.credentials import is_secret
 from autotune.engine.memory import COMPILERS
+from autotune.engine.secrets import hide_secrets, may_hold_secret
 from autotune.errors import InputError
 from autotune.manifest.launching import differences
 from autotune.manifest.patch import Patch
@@ -77,12 +79,26 @@ def render(patch: Patch) -> str:
     if not path.is_relative_to(Path.cwd()):
         patch.notes.append(f"Apply it in {path.parent}.")
     name = str(path.relative_to(Path.cwd() if path.is_relative_to(Path.cwd()) else path.parent))
+    if patch.before.text == patch.after.text:
+        patch.notes.append(f"{name} needs no change, so the patch is empty.")
+    hidden = hide_secrets(patch.command)[1]
+    secrets = [*patch.service.written_secrets, *(value for key, value in hidden.items() if is_secret(key, value))]
+    # git needs one line of context.
+    for context in (3, 2, 1):
+        text = _diff(patch, name, context)
+        if not any(each in text for each in secrets) and (context == 1 or not may_hold_secret(text)):
+            return text
+    raise InputError(
+        f"{name} has a secret on or beside a line that changes, so a patch would show it.",
+        "Move it into a Secret, or copy the flags from `autotune export`.",
+    )
+
+
+def _diff(patch: Patch, name: str, context: int) -> str:
     before, after = (re.findall(r"[^\n]*\n|[^\n]+", each.text) for each in (patch.before, patch.after))
     # A tab ends a name that has spaces.
     heading = name + "\t" * (" " in name)
-    lines = difflib.unified_diff(before, after, f"a/{heading}", f"b/{heading}")
-    if before == after:
-        patch.notes.append(f"{name} needs no change, so the patch is empty.")
+    lines = difflib.unified_diff(before, after, f"a/{heading}", f"b/{heading}", n=context)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
