@@ -94,7 +94,7 @@ def main() -> None:
         say(error.remedy, to=err)
         sys.exit(error.exit_status)
     finally:
-        # A library may turn an interruption into an error of its own. For the dashboard it is the normal end.
+        # A library may turn an interruption into an error of its own. A command that had ended well stays so.
         if end_interruption() and getattr(sys.exception(), "code", None) != 0:
             sys.exit(INTERRUPTED)
 

@@ -1,10 +1,12 @@
 """How a study's process lives and ends: signals, and running detached."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -81,6 +83,15 @@ def end_interruption() -> bool:
         signal.signal(number, lambda *_: os._exit(INTERRUPTED))
     _interruption = _Interruption()
     return True
+
+
+@contextlib.contextmanager
+def ended_by_signal() -> Iterator[None]:
+    """For a step whose normal end is an interruption. What follows it still runs."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        end_interruption()
 
 
 def _signals() -> list[signal.Signals]:

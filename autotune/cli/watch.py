@@ -63,8 +63,8 @@ def watch(
     seconds = parse_duration(span, "--for") if span else None
     if workload:
         require_writable(workload)
+    interrupt_on_signals()
     if prometheus:
-        interrupt_on_signals()
         replicas, earlier = _past(prometheus, selector or "", seconds or 3600, until, against)
     else:
         is_shown = out.is_terminal and not json
@@ -91,11 +91,12 @@ def watch(
 
 
 def _live(urls: list[str], seconds: float | None, is_shown: bool, keeps_all: bool) -> "list[Replica]":
-    """Ctrl-C ends it as the time does. A replica that stops answering may be restarting, so it is asked on."""
+    """A signal ends it as the time does. A replica that stops answering may be restarting, so it is asked on."""
     from concurrent.futures import ThreadPoolExecutor
 
     from rich.live import Live
 
+    from autotune.cli.background import ended_by_signal
     from autotune.cli.watch_view import view
     from autotune.engine.endpoint import Endpoint
     from autotune.monitor.diagnosis import diagnose
@@ -110,7 +111,7 @@ def _live(urls: list[str], seconds: float | None, is_shown: bool, keeps_all: boo
         raise problem
     began, problems = time.monotonic(), list[InputError]()
     with (
-        contextlib.suppress(KeyboardInterrupt),
+        ended_by_signal(),
         ThreadPoolExecutor(len(scrapers)) as pool,
         Live(console=out, transient=True, auto_refresh=False) if is_shown else contextlib.nullcontext() as live,
     ):

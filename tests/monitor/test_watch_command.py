@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -139,6 +140,27 @@ def test_watch_sends_no_load_and_a_replay_is_explained_alike(project):
         assert not project.events("request")
         said = project.run("replay", "--url", url, "--workload", "work.jsonl", "--output-tokens", 14).stdout
     assert "What limits it: the sequence limit" in said
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.full)])
+def test_a_signal_ends_a_watch_with_its_answer(project, number):
+    is_scraped = threading.Semaphore(0)
+
+    class Idle(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"vllm:num_requests_running 0\n")
+            is_scraped.release()
+
+    with HTTPServer(("127.0.0.1", 0), Idle) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        watching = project.start("watch", "--url", f"http://127.0.0.1:{server.server_port}", "--for", "1h", "--json")
+        assert all(is_scraped.acquire(timeout=60) for _ in range(2))
+        watching.send_signal(number)
+        said = watching.communicate()[0]
+        server.shutdown()
+    assert (watching.returncode, json.loads(said)["limiter"]) == (0, "cannot tell")
 
 
 @pytest.mark.real
