@@ -12,6 +12,7 @@ import yaml
 from autotune.errors import InputError
 
 _PLAIN = re.compile(r"[\w./=-][\w./=:@+-]*(?<!:)")
+_SLIPS = "Look there, and a line above, for a tab, a no-break space, a Markdown fence, a wrong indent or an open quote."
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,15 +40,14 @@ class Document:
         self.newline = "\r\n" if "\r\n" in text else "\n"
         self.roots: list[Node] = []
         try:
-            loader = _Loader(text)
+            # JSON may be indented with tabs, and has none in its strings.
+            loader = _Loader(text.replace("\t", " ") if text.lstrip("\ufeff \t\r\n").startswith("{") else text)
             while loader.check_node():
                 self.roots.append(Node(self, loader.get_node()))
         except (yaml.YAMLError, RecursionError) as error:
             # The library's own message quotes the line, which may hold a secret.
             line = f", at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-            remedy = (
-                "If it is a chart's template, give the output of `helm template`." if "{{" in text else "Correct it."
-            )
+            remedy = "If it is a chart's template, give the output of `helm template`." if "{{" in text else _SLIPS
             raise InputError(f"{path} is not valid YAML{line}.", remedy) from None
         self._shared = loader.shared
 
@@ -108,7 +108,9 @@ class Node:
 
     @property
     def text(self) -> str:
-        return str(self.raw.value) if self and isinstance(self.raw, yaml.ScalarNode) else ""
+        text = str(self.raw.value) if self and isinstance(self.raw, yaml.ScalarNode) else ""
+        # JSON escapes an emoji in two halves, which YAML leaves apart.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     @property
     def is_true(self) -> bool:

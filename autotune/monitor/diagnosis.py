@@ -243,10 +243,11 @@ def _stalls(snapshot: Snapshot) -> Finding | None:
     stalls = gaps[gaps >= max(_STALL * usual, _NOTICED_S)]
     if (stalled := stalls.sum() / gaps.sum()) < _STALLED_SHARE:
         return None
+    known = max((edge for edge in snapshot.prompts.buckets if edge < longest), default=_LONG_PROMPT)
     return Finding(
         "long prompts",
         f"A token usually takes {format_duration(usual)}, but answers spend {stalled:.0%} of their time in stalls of "
-        f"about {format_duration(stalls.mean())}. The longest prompts have about {longest:,.0f} tokens.",
+        f"about {format_duration(stalls.mean())}. The longest prompts have over {known:,.0f} tokens.",
         "Lower --max-num-batched-tokens, so that they are read in smaller pieces. Their first token then comes later.",
     )
 

@@ -60,6 +60,12 @@ def test_a_deployment_keeps_its_image_variables_and_gpus(tmp_path, encoding):
     ]
 
 
+def test_json_may_have_tabs_and_escapes(tmp_path):
+    container = {"image": "vllm/vllm-openai", "args": ["m", "--served-model-name", "a\t\N{ROCKET}"]}
+    command, _ = read(tmp_path, json.dumps({"kind": "Pod", "spec": {"containers": [container]}}, indent="\t"))
+    assert command.served_name == "a\t\N{ROCKET}"
+
+
 def test_a_charts_values_are_read_as_it_renders_them():
     command, warnings = launching.command_of(Manifest(str(FILES / "values.yaml")), on_local_engine=False)
     assert (command.get("enable-prefix-caching"), command.env) == (False, {})
@@ -91,11 +97,12 @@ def test_a_volume_is_mounted_or_on_the_local_engine_takes_its_paths_place(tmp_pa
         ("image: {repository: vllm}", {}, "helm template"),
         (f"token: {KEY}: [", {}, "not valid YAML, at line 1"),
         ("&a [*a]", {}, "not valid YAML"),
+        ("spec:\n\treplicas: 1", {}, "at line 2. Look there, and a line above, for a tab"),
         ("", {}, "no Kubernetes resource"),
         (b"\xff\xfd\x01\x02", {}, "not UTF-8"),
         ("kind: Pod\nspec: {containers: 3}", {}, "No container"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_what_is_wrong_gets_its_cause_and_remedy(tmp_path, text, options, words):
     with pytest.raises(InputError) as raised:
