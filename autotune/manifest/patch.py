@@ -95,4 +95,4 @@ class Patch:
             self.after = startup.set(
                 handler | {"periodSeconds": 10, "failureThreshold": math.ceil(_ROOM * launch_s / 10)}
             )
-        self.notes.append(f"{took}. The start-up probe now allows {format_duration(_ROOM * launch_s)}.")
+        self.notes.append(f"{took}. The start-up probe now allows at least {format_duration(_ROOM * launch_s)}.")

@@ -32,7 +32,9 @@ def pull_request(study: Study) -> str:
     rounds = tables.rounds(study, verdict.confirmation if verdict else None)
     parts += _section("Evidence", _list(evidence), _table([name for name, _ in rounds.columns], rounds.rows))
     spare = ["The count of servers has no spare."] * bool(spec.objective.target_rate)
-    parts += _section("Caveats", _list([*words.notes, *spare]))
+    # The whole command would name this host's store.
+    notes = [note + " `autotune confirm`" * note.endswith(":") for note in words.notes]
+    parts += _section("Caveats", _list([*notes, *spare]))
     method = (
         f"Measured by autotune with vLLM {spec.engine_version} on {spec.hardware}, in "
         f"{count(len(study.trials), 'trial')} on a workload of {count(spec.workload.requests, 'request')}."

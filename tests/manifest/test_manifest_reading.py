@@ -131,7 +131,7 @@ def test_from_a_manifest_to_a_pull_request(project):
 
     project.run("report", "--out", "pr.md", "--target-rate", 1000, "--price", 2)
     request = (project.folder / "pr.md").read_text()
-    for words in ("| --max-num-seqs | 1 → 8 |", f"{servers} servers |", "Cost of a million", "### Caveats"):
+    for words in ("| --max-num-seqs | 1 → 8 |", f"{servers} servers |", "Cost of a million", "run: `autotune confirm`"):
         assert words in request
     assert str(project.folder) not in request
 

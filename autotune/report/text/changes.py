@@ -56,7 +56,8 @@ def worth_text(study: Study, verdict: Verdict, worth: Worth) -> str:
         parts.append(f"without it, trial {without.number} is {without.state}")
     elif without and (missed := over_limits(study, without.result)):
         parts.append(f"without it, trial {without.number} {' and '.join(missed)}")
-    return ", and ".join(parts) or "not measured apart from the others"
+    is_alone = len(study.changes(verdict.winner.command)) < 2
+    return ", and ".join(parts) or f"not measured {'without it at this load' if is_alone else 'apart from the others'}"
 
 
 def best_of_each_kind(study: Study) -> tuple[Measurement | None, Measurement | None]:
