@@ -74,7 +74,7 @@ def test_bad_outputs_are_explained(stored, tmp_path):
         (stored.store.log_path(0), None, "database"),
         (tmp_path / "missing/a.csv", None, "No such file"),
         (tmp_path, "csv", "Is a directory"),
-        (tmp_path / "a.pdf", "pdf", "html or csv"),
+        (tmp_path / "a.pdf", "pdf", "html, csv or markdown"),
     ]:
         with pytest.raises(autotune.InputError, match=message):
             write(stored.study, stored.store, out, format)
