@@ -14,7 +14,7 @@ from autotune.runner.driver import Driver
 @pytest.mark.full
 def test_its_phase_is_shown_and_its_limit_can_be_set(project, monkeypatch):
     shown = []
-    monkeypatch.setattr(Driver, "_doing", lambda _, activity: shown.append(activity))
+    monkeypatch.setattr(Driver, "doing", lambda _, activity: shown.append(activity))
     project.fake(faults=[{"kind": "hang"}])
     study(project, "--start-timeout", "3s", status=1)
     assert "Launching the baseline: loading weights" in shown
