@@ -126,7 +126,8 @@ def test_the_container_ends_whatever_is_killed(project, docker, victims):
         wait_for(lambda: not docker.running)
         project.run(*command)
     wait_for(lambda: not docker.running)
-    assert ["kill", name] in docker.calls
+    # The switch has ended it by now. The daemon is told as well, perhaps later, for an image that has no shell.
+    wait_for(lambda: ["kill", name] in docker.calls)
 
 
 def test_the_guard_command_ends_its_own_container_and_no_other(project, docker):
