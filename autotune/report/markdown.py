@@ -22,7 +22,7 @@ def pull_request(study: Study) -> str:
     parts = [START, f"**{_text(words.headline)}**"]
     if verdict:
         figures = [(label, theirs, ours) for label, ours, theirs in opening.key_figures(study, verdict)]
-        parts += [_table(("", "Before", "After"), figures), _text(opening.sources(verdict))]
+        parts += [_table(("", "Before", "After"), figures), _text(opening.sources(study, verdict))]
         # What kept the tuning host safe is no part of a change to the service.
         changed = [row for row in opening.changed(study, verdict).rows if not row[2].startswith("for safety")]
         parts += _section("What changes", _table(("Setting", "Value", "What it is worth"), changed))

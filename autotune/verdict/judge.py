@@ -90,6 +90,13 @@ def judge(study: Study) -> Verdict | None:
     return replace(verdict, drift=next(filter(None, drifts), None))
 
 
+def baseline_at_capacity(study: Study, verdict: Verdict) -> Measurement | None:
+    """What a recommended capacity is set beside: the highest long replay that held, or with none made, a trial."""
+    if not verdict.at_max_load or verdict.winner.baseline:
+        return None
+    return (verdict.baseline_max_load or searched_max_load(study, study.spec.baseline)).held
+
+
 def burst_of(study: Study, trial: Measurement) -> Measurement | None:
     """A burst that the trial's command survived, of at least the requests that the trial had in flight."""
     bursts = (check for check in study.checks if check.purpose == "burst" and check.command.key == trial.command.key)

@@ -56,7 +56,7 @@ def _context(study: Study) -> Context:
         "words": words,
         "details": [line for line in words.details if line not in shown_elsewhere],
         "points": opening.key_figures(study, verdict) if verdict else [],
-        "sources": verdict and opening.sources(verdict),
+        "sources": verdict and opening.sources(study, verdict),
         "changed": verdict and opening.changed(study, verdict),
         "coverage": coverage(study),
         "tried": tried(study, verdict),

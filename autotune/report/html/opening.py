@@ -18,7 +18,7 @@ from autotune.report.text.lines import (
 )
 from autotune.report.text.sources import long_replay, rounds_or_trial, source_of
 from autotune.report.worth import worth_of_load, worths
-from autotune.verdict.judge import Verdict
+from autotune.verdict.judge import Verdict, baseline_at_capacity
 
 
 def key_figures(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
@@ -32,7 +32,7 @@ def key_figures(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
     labels = ["Throughput", *(axis_name(study, axis, in_words=True) + limits.get(axis, "") for axis in axes), "Load"]
     ours, theirs = described(verdict.at_load, verdict.load), [""] * len(labels)
     if verdict.at_max_load:
-        if own := verdict.baseline_max_load and verdict.baseline_max_load.held:
+        if own := baseline_at_capacity(study, verdict):
             theirs = described([own.result], own.load)
     elif verdict.baseline and verdict.against and verdict.baseline is not verdict.winner:
         theirs = described(verdict.against, verdict.baseline.load)
@@ -40,11 +40,11 @@ def key_figures(study: Study, verdict: Verdict) -> list[tuple[str, str, str]]:
     return [*fleet_rows(study, verdict), *measured]
 
 
-def sources(verdict: Verdict) -> str:
+def sources(study: Study, verdict: Verdict) -> str:
     """Where the key figures come from. Other measurements of that load differ from them."""
     ours, theirs = source_of(verdict), ""
-    if verdict.at_max_load and verdict.baseline_max_load and (own := verdict.baseline_max_load.held):
-        theirs = long_replay(own.result)
+    if own := baseline_at_capacity(study, verdict):
+        theirs = long_replay(own.result) if verdict.baseline_max_load else f"trial {own.number}"
     elif not verdict.at_max_load and verdict.baseline and verdict.against and verdict.baseline is not verdict.winner:
         theirs = rounds_or_trial(verdict.decision.theirs, verdict.baseline)
     return f"From {ours}" + (f"; yours from {theirs}." if theirs and theirs != ours else ".")

@@ -10,14 +10,13 @@ from autotune.report.text.lines import percent, settings_of
 from autotune.report.text.sources import long_replay
 from autotune.units import count, format_duration
 from autotune.verdict.fleet import Fleet, fleets
-from autotune.verdict.judge import Verdict
+from autotune.verdict.judge import Verdict, baseline_at_capacity
 from autotune.verdict.load_search import (
     CLOSE,
     NEARLY_FULL,
     TO_SPARE,
     LoadSearch,
     refutation,
-    searched_max_load,
     shortfall,
 )
 
@@ -54,11 +53,7 @@ def about_max_load(study: Study, verdict: Verdict) -> list[str]:
         lines += _slight_headroom(study, verdict)
     if verdict.baseline_max_load:
         lines.append(_max_load(study, "Your command", verdict.baseline_max_load))
-    elif (
-        verdict.at_max_load
-        and not verdict.winner.baseline
-        and (own := searched_max_load(study, study.spec.baseline).held)
-    ):
+    elif own := baseline_at_capacity(study, verdict):
         lines.append(f"Your command: an estimated {study.load_of(own.load)}, from one short trial.")
     return lines
 
