@@ -40,7 +40,9 @@ def test_a_study_of_each_kind_of_model_under_asynchronous_scheduling(project, ve
         "complete",
         "live",
     )
-    assert lowered["engine"]["peak_running"] == 8 < baseline["engine"]["peak_running"]
+    # So short a pass gets two looks at the gauges, and both may fall just after a request has ended.
+    assert 4 < lowered["engine"]["peak_running"] <= 8 < baseline["engine"]["peak_running"]
+    assert lowered["engine"]["peak_waiting"]
     assert baseline["metrics"]["output_tokens"] == lowered["metrics"]["output_tokens"]
     assert baseline["gpu"]["peak_bytes"] > 0.9 * 79 * 2**30
 
